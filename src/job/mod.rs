@@ -1,0 +1,72 @@
+//! The words that everything else is written in: ranks, nodes, layouts, calls and settings.
+
+pub mod call;
+pub mod contact;
+pub mod error;
+pub mod hostlist;
+pub mod layout;
+pub mod limits;
+pub mod participants;
+pub mod settings;
+pub mod text;
+pub mod time;
+pub mod topology;
+pub mod world;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+/// A process's number within its namespace.
+pub type Rank = u32;
+
+/// One byte string held as pieces, so that large values travel by reference.
+pub type Rope = Vec<Bytes>;
+
+/// The number of bytes in a rope.
+pub fn rope_length(rope: &[Bytes]) -> usize {
+    rope.iter().map(Bytes::len).sum()
+}
+
+/// A node, numbered across all namespaces of a job. A node serves one namespace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct NodeId(pub u32);
+
+impl NodeId {
+    /// The hub is the far end of a link like any node.
+    pub const HUB: Self = Self(u32::MAX);
+}
+
+/// A namespace, numbered in the order in which the hub admitted it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct NamespaceId(pub u32);
+
+/// A process anywhere in the job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Process {
+    /// The launch or spawn that started it.
+    pub namespace: NamespaceId,
+    /// Its number there.
+    pub rank: Rank,
+}
+
+/// How a rank's process ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Exit {
+    /// It exited with this code.
+    Code(i32),
+    /// This signal killed it.
+    Signal(i32),
+    /// It is gone, and another process took its status.
+    Unknown,
+}
+
+impl Exit {
+    /// The status that a shell would report, if the rank is known to have failed.
+    pub fn failure(self) -> Option<i32> {
+        match self {
+            Self::Code(0) | Self::Unknown => None,
+            Self::Code(code) => Some(code),
+            Self::Signal(signal) => Some(signal.saturating_add(128)),
+        }
+    }
+}

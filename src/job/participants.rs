@@ -1,0 +1,93 @@
+//! Sets of processes in one canonical form, so that every way to spell a set names the same fence.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::error::{Result, invalid};
+use super::world::{Namespace, World};
+use super::{NamespaceId, Process, Rank};
+
+/// Sorted ranges of ranks that neither touch nor overlap.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Participants(Vec<(NamespaceId, Range<Rank>)>);
+
+impl Participants {
+    /// The union of these ranges.
+    pub fn new(ranges: impl IntoIterator<Item = (NamespaceId, Range<Rank>)>) -> Self {
+        let mut ranges: Vec<_> = ranges.into_iter().filter(|(_, ranks)| !ranks.is_empty()).collect();
+        ranges.sort_by_key(|(namespace, ranks)| (*namespace, ranks.start));
+        ranges.dedup_by(|(namespace, next), (kept_namespace, kept)| {
+            let joins = namespace == kept_namespace && next.start <= kept.end;
+            if joins {
+                kept.end = kept.end.max(next.end);
+            }
+            joins
+        });
+        ranges.shrink_to_fit();
+        Self(ranges)
+    }
+
+    /// Every rank of a namespace.
+    pub fn all(namespace: &Namespace) -> Self {
+        Self(vec![(namespace.id, 0..namespace.layout.size())])
+    }
+
+    /// These processes.
+    pub fn of(processes: impl IntoIterator<Item = Process>) -> Self {
+        Self::new(processes.into_iter().map(|p| (p.namespace, p.rank..p.rank.saturating_add(1))))
+    }
+
+    /// The ranges, in order.
+    pub fn ranges(&self) -> &[(NamespaceId, Range<Rank>)] {
+        &self.0
+    }
+
+    /// Every process, in order.
+    pub fn iter(&self) -> impl Iterator<Item = Process> + '_ {
+        self.0.iter().flat_map(|(namespace, ranks)| ranks.clone().map(|rank| Process { namespace: *namespace, rank }))
+    }
+
+    /// Whether a process is in the set.
+    pub fn contains(&self, process: Process) -> bool {
+        let index = self.0.partition_point(|(id, ranks)| (*id, ranks.end) <= (process.namespace, process.rank));
+        self.0.get(index).is_some_and(|(id, ranks)| *id == process.namespace && ranks.contains(&process.rank))
+    }
+
+    /// The nodes that serve the set, as ascending ranges. A whole namespace takes constant time.
+    pub fn nodes(&self, world: &World) -> Result<Vec<Range<u32>>> {
+        let mut nodes = Vec::new();
+        for (id, ranks) in &self.0 {
+            let namespace = world.get(*id).ok_or_else(|| invalid("unknown namespace"))?;
+            let size = namespace.layout.size();
+            if ranks.end > size {
+                return Err(invalid(format!("there is no rank {} among {size}", ranks.end - 1)));
+            } else if *ranks == (0..size) {
+                nodes.push(namespace.nodes());
+            } else {
+                let each = ranks.clone().filter_map(|rank| namespace.node_of(rank));
+                nodes.extend(each.map(|node| node.0..node.0 + 1));
+            }
+        }
+        let merged = Self::new(nodes.into_iter().map(|range| (NamespaceId(0), range)));
+        Ok(merged.0.into_iter().map(|(_, range)| range).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    proptest::proptest! {
+        #![proptest_config(crate::seeded())]
+        #[test]
+        fn spelling_does_not_matter(pairs in proptest::collection::vec((0..2u32, 0..12u32), 0..30)) {
+            let process = |(namespace, rank)| Process { namespace: NamespaceId(namespace), rank };
+            let set = Participants::of(pairs.iter().copied().map(process));
+            assert_eq!(set, Participants::of(pairs.iter().rev().chain(&pairs).copied().map(process)));
+            for pair in (0..2).flat_map(|namespace| (0..13).map(move |rank| (namespace, rank))) {
+                assert_eq!(set.contains(process(pair)), pairs.contains(&pair));
+            }
+        }
+    }
+}
