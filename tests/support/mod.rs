@@ -1,0 +1,13 @@
+//! What the system tests share. A test target takes it with `#[path = "../support/mod.rs"] mod support;`.
+
+#![allow(dead_code, unused_imports, reason = "each test target uses a part")]
+
+mod cluster;
+mod job;
+mod stack;
+mod stage;
+
+pub use cluster::Cluster;
+pub use job::{Job, Outcome, await_that};
+pub use stack::{MPI_ENVIRONMENT, Stack};
+pub use stage::{plugin, rollcall, script, stage};
