@@ -29,7 +29,7 @@ test: needs-test
 
 bench: needs-bench build
 	$(as_root) scripts/install-clients
-	$(CARGO) bench --locked --no-run --bench scale
+	$(if $(filter scale,$(or $(ONLY),scale)),$(CARGO) bench --locked --bench scale >$(target)/release/scale.csv)
 	$(as_root) /usr/bin/python3 -B bench $(target)/release $(ONLY)
 
 needs-%:

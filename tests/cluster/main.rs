@@ -1,14 +1,39 @@
 //! Real MPI and PMIx clients, under a real multi-node Slurm and under `rollcall run`.
+//!
+//! Tests that only run jobs share one cluster. One that changes or inspects a cluster has its own.
 
 #[path = "../support/mod.rs"]
 mod support;
 
-use support::{Cluster, Stack};
-
-#[test]
-fn the_cluster_runs_a_step_on_separate_hosts() {
-    let program = Stack::PMI.program("pmi2_wireup");
-    let cluster = Cluster::with_options(2, &[]);
-    assert_eq!(cluster.on("head", "srun -N2 hostname | sort"), "n1\nn2");
-    cluster.run(&format!("srun --mpi=pmi2 -N2 {program} 2")).passes();
+/// Makes a module of tests for each `name = argument`. Each test calls the function of its name.
+macro_rules! cases {
+    ($cases:tt for $($(#[$condition:meta])* $name:ident = $argument:expr),+ $(,)?) => {
+        $(cases!(@module $(#[$condition])* $name, $argument, $cases);)+
+    };
+    (@module $(#[$condition:meta])* $name:ident, $argument:expr, [$($case:ident),+ $(,)?]) => {
+        $(#[$condition])*
+        mod $name {
+            #[allow(unused_imports, reason = "only some arguments need it")]
+            use super::*;
+            $(#[test] fn $case() { super::$case($argument) })+
+        }
+    };
 }
+
+mod busy;
+mod launch;
+mod network;
+
+mod deaths;
+mod faults;
+mod habitats;
+mod mpi;
+#[cfg(feature = "newer-slurm")]
+mod newer_slurm;
+mod paths;
+mod patience;
+mod pmi;
+mod pmix;
+mod slurm;
+mod trust;
+mod ucx;

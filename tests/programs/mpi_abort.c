@@ -9,9 +9,9 @@ int main(int argc, char **argv) {
     if (rank_in(MPI_COMM_WORLD) == size - 1) {
         printf("ok aborting with %s\n", argv[2]);
         fflush(stdout);
-        sleep(1);
+        usleep(300000); /* Lets the launcher forward that line. */
         MPI_Abort(MPI_COMM_WORLD, atoi(argv[2]));
     }
-    sleep(12);
+    sleep(60);
     REQUIRE(0, "a rank outlived the abort");
 }

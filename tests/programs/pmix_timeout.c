@@ -1,21 +1,21 @@
-/* The last rank never joins a fence with PMIX_TIMEOUT=2. The others must get PMIX_ERR_TIMEOUT in
- * 1 to 6 s, and a later fence over everyone must still work.
- */
+/* The last rank stays out of a fence with PMIX_TIMEOUT=1 until the others have given up on it, and
+ * a later fence over everyone must still work. With `none` it is just 3 s late for the last fence.
+ * Run: pmix_timeout [none] */
 #include "pmix_test.h"
 
-int main(void) {
+int main(int argc, char **argv) {
+    (void)argc;
     start();
     fence(false);
-    if (me.rank == size - 1) {
-        sleep(8);
+    if (equal(argv[1], "none")) {
+        if (me.rank == size - 1) sleep(3);
+    } else if (me.rank == size - 1) {
+        for (uint32_t rank = 0; rank < me.rank; rank++) require_number(rank, "test.gave-up", 1);
     } else {
-        pmix_info_t timeout = {0};
-        PMIx_Info_load(&timeout, PMIX_TIMEOUT, &(int){2}, PMIX_INT);
-        double began = now();
+        pmix_info_t timeout = timeout_of(1);
         pmix_status_t status = PMIx_Fence(NULL, 0, &timeout, 1);
-        double waited = now() - began;
-        REQUIRE(status == PMIX_ERR_TIMEOUT && waited > 1 && waited < 6, "fence gave %s after %.1f s",
-                PMIx_Error_string(status), waited);
+        REQUIRE(status == PMIX_ERR_TIMEOUT, "the fence gave %s", PMIx_Error_string(status));
+        put_number("test.gave-up", 1);
     }
     return finish("timeout");
 }

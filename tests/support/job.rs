@@ -10,15 +10,15 @@ use nix::unistd::Pid;
 use tempfile::NamedTempFile;
 
 /// Only a hang takes this long, even on a crowded machine.
-const PATIENCE: Duration = Duration::from_secs(90);
+const PATIENCE: Duration = Duration::from_secs(60);
 
-fn eventually(mut condition: impl FnMut() -> bool) -> bool {
+fn eventually(patience: Duration, mut condition: impl FnMut() -> bool) -> bool {
     let began = Instant::now();
     while !condition() {
-        if began.elapsed() > PATIENCE {
+        if began.elapsed() > patience {
             return false;
         }
-        std::thread::sleep(Duration::from_millis(20));
+        std::thread::sleep(Duration::from_millis(10));
     }
     true
 }
@@ -26,7 +26,7 @@ fn eventually(mut condition: impl FnMut() -> bool) -> bool {
 /// Waits until the condition holds.
 #[track_caller]
 pub fn await_that(what: &str, condition: impl FnMut() -> bool) {
-    assert!(eventually(condition), "gave up waiting until {what}");
+    assert!(eventually(PATIENCE, condition), "gave up waiting until {what}");
 }
 
 /// A running command. Dropping it kills its process group.
@@ -69,7 +69,7 @@ impl Job {
     #[track_caller]
     pub fn await_that(&mut self, what: &str, mut condition: impl FnMut(&Outcome) -> bool) {
         let mut held = false;
-        eventually(|| {
+        eventually(PATIENCE, || {
             let outcome = self.so_far();
             held = condition(&outcome);
             held || outcome.status.is_some()
@@ -90,7 +90,7 @@ impl Drop for Job {
         if matches!(self.child.try_wait(), Ok(None)) {
             // Gently first, so that a launcher takes its ranks along.
             let _ = killpg(self.pid(), Signal::SIGTERM);
-            std::thread::sleep(Duration::from_secs(1));
+            eventually(Duration::from_secs(2), || !matches!(self.child.try_wait(), Ok(None)));
             let _ = killpg(self.pid(), Signal::SIGKILL);
             let _ = self.child.wait();
         }

@@ -1,0 +1,57 @@
+"""The memory that a plugin adds to slurmstepd, and the CPU that an idle job uses."""
+
+import time
+from functools import partial
+from pathlib import Path
+
+from measure import gain, number, table, verdict
+from testbed import OURS, Cluster, Shape, Testbed
+
+SHAPE = Shape(4, 4)
+
+
+def peak_memory(cluster: Cluster, plugin: str, program: str) -> float:
+    """The largest peak resident size of a slurmstepd, in kB."""
+    output = cluster.run(f"{cluster.srun(plugin, SHAPE)} sh -c '{program} && grep VmHWM /proc/$PPID/status'").output
+    return max(float(line.split()[1]) for line in output.splitlines() if line.startswith("VmHWM"))
+
+
+def idle_cpu(cluster: Cluster, launcher: str, program: str) -> float:
+    """Microseconds of CPU that srun and all slurmstepds use in a second, while ranks wait in a fence."""
+    with cluster.start(f"{launcher} sh -c 'echo $PPID; exec {program}'") as srun:
+        assert srun.stdout
+        processes = {srun.pid, *(int(srun.stdout.readline()) for _ in range(SHAPE.ranks))}
+
+        def used() -> float:
+            threads = (thread for process in processes for thread in Path(f"/proc/{process}/task").iterdir())
+            return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e3
+
+        time.sleep(1.2)
+        before = used()
+        time.sleep(1)
+        after = used()
+        srun.communicate()
+    return after - before
+
+
+def footprint(testbed: Testbed) -> str:
+    cluster, wireup = testbed.cluster, f"{testbed.program('pmix5/pmix_wireup')} collect 256 1"
+    programs = {"none": "true", OURS: wireup, "pmix": wireup}
+    contenders = {plugin: partial(peak_memory, cluster, plugin, program) for plugin, program in programs.items()}
+    floor, ours, stock = testbed.race(5, contenders).values()
+    costs = ours.median - floor.median, stock.median - floor.median
+    header = ["Peak RSS of slurmstepd, kB", "`--mpi=none`", "rollcall", "`--mpi=pmix`", "Added", "Gain", "Target", ""]
+    memory = table(header, [[SHAPE, floor, ours, stock, " / ".join(map(number, costs)), *gain(*costs, 3)]])
+
+    waiting = f"{testbed.program('pmix/pmix_timeout')} none"
+    contenders = {"none": partial(idle_cpu, cluster, cluster.srun("none", SHAPE), "sleep 2.5")}
+    for path in ["tcp", "ucx"]:
+        launcher = f"ROLLCALL_TRANSPORT={path} ROLLCALL_UCX_TLS=tcp {cluster.srun(OURS, SHAPE)}"
+        contenders[path] = partial(idle_cpu, cluster, launcher, waiting)
+    samples = testbed.race(2, contenders)
+    floor = samples.pop("none")
+    rows = [
+        [f"{SHAPE}, {path}", floor, ours, "under 1,000 more", verdict(ours.median - floor.median < 1000)]
+        for path, ours in samples.items()
+    ]
+    return f"{memory}\n\n" + table(["Idle CPU, µs a second", "`--mpi=none`", "rollcall", "Target", ""], rows)

@@ -1,0 +1,58 @@
+"""Interleaved runs, their medians, and tables of them."""
+
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+Contender = Callable[[], float]
+
+
+def number(value: float) -> str:
+    """Three significant digits, or all that are before the point."""
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+@dataclass
+class Sample:
+    values: list[float]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.values)
+
+    @property
+    def quartiles(self) -> tuple[float, float]:
+        if len(self.values) < 2:
+            return self.median, self.median
+        low, _, high = statistics.quantiles(self.values, method="inclusive")
+        return low, high
+
+    def __str__(self) -> str:
+        low, high = self.quartiles
+        return f"{number(self.median)} ({number(low)}–{number(high)})"
+
+
+def race(runs: int, contenders: Mapping[str, Contender]) -> dict[str, Sample]:
+    """Runs each in turn, and starts each round with the next, so that drift and order favour none."""
+    samples = {name: Sample([]) for name in contenders}
+    names = list(contenders)
+    for run in range(runs):
+        first = run % len(names)
+        for name in names[first:] + names[:first]:
+            samples[name].values.append(contenders[name]())
+    return samples
+
+
+def verdict(met: bool) -> str:
+    return "met" if met else "**missed**"
+
+
+def gain(ours: float, theirs: float, target: float) -> list[str]:
+    """The columns `Gain`, `Target` and the verdict, for costs."""
+    factor = f"{theirs / ours:.2f}x" if ours > 0 else "no cost seen"
+    return [factor, f"{target:g}x", verdict(theirs > 0 and ours * target <= theirs)]
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)

@@ -1,0 +1,67 @@
+"""Many nodes: real ones on this machine, and far more in simulation."""
+
+import csv
+
+import plots
+from measure import number, table
+from testbed import OURS, Shape, Testbed
+
+
+def real(testbed: Testbed) -> str:
+    wireup = f"{testbed.program('pmix/pmix_wireup')} collect 256 1"
+    rows = []
+    with testbed.new_cluster(256) as cluster:
+        for nodes in [16, 64, 256]:
+            shape = Shape(nodes, 1)
+            contenders = {"none": cluster.elapsed(f"{cluster.srun('none', shape)} true", "")}
+            contenders |= {
+                plugin: cluster.elapsed(f"{cluster.srun(plugin, shape)} {wireup}") for plugin in [OURS, "pmix"]
+            }
+            samples = testbed.race(3, contenders)
+            report = cluster.run(f"ROLLCALL_REPORT=1 {cluster.srun(OURS, shape)} {wireup} 2>&1").output
+            rows.append([shape, *samples.values(), f"`{report.partition('links: ')[2].splitlines()[0]}`"])
+    return table(["`pmix_wireup`, ms", "`--mpi=none true`", "rollcall", "`--mpi=pmix`", "rollcall's links"], rows)
+
+
+GROWTH = {
+    "nodes": "Nodes",
+    "ranks": "Ranks",
+    "rounds": "Rounds",
+    "messages": "Messages",
+    "bytes": "Bytes",
+    "links_per_node": "Links per node",
+    "model_us": "Fence in the model, µs",
+    "node_cpu_us": "CPU of a node, µs",
+    "node_kb": "Memory of a node, kB",
+    "hub_cpu_us": "CPU of the hub, µs",
+    "hub_kb": "Memory of the hub, kB",
+}
+ALGORITHMS = {
+    "nodes": "Nodes",
+    "bytes_per_node": "Bytes per node",
+    "tree_us": "Tree, µs",
+    "bruck_us": "Bruck, µs",
+    "chosen_us": "rollcall's choice, µs",
+}
+
+
+def simulated(testbed: Testbed) -> str:
+    """Presents what `cargo bench --bench scale` printed into scale.csv."""
+    lines = (testbed.build / "scale.csv").read_text().splitlines()
+    model = " ".join(line.lstrip("# ") for line in lines if line.startswith("#"))
+    blocks = "\n".join(line for line in lines if not line.startswith("#")).strip().split("\n\n")
+    growth, algorithms = (
+        [{name: float(value) for name, value in row.items()} for row in csv.DictReader(block.splitlines())]
+        for block in blocks
+    )
+    panels = {
+        GROWTH[column]: [(row["nodes"], row[column]) for row in growth]
+        for column in ["links_per_node", "model_us", "node_cpu_us", "node_kb", "hub_cpu_us", "hub_kb"]
+    }
+    tables = [
+        table(list(columns.values()), [[number(row[column]) for column in columns] for row in rows])
+        for columns, rows in [(GROWTH, growth), (ALGORITHMS, algorithms)]
+    ]
+    return "\n\n".join(
+        [model, plots.growth(testbed.docs, "scale", "Simulated cost by number of nodes", panels), *tables]
+    )

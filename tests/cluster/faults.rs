@@ -1,0 +1,185 @@
+//! Faults that a job must survive, whichever path it prefers.
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use crate::busy::Busy;
+use crate::launch::{NODES, across, command, new_cluster, shared, srun, wireup};
+use crate::network::everyone;
+use crate::support::{Cluster, Job, Outcome, Stack, await_that};
+
+cases! {
+    [
+        connections_reset, connections_reset_in_mid_message, a_node_unreachable_for_a_while, a_firewall_that_drops,
+        a_firewall_that_rejects, a_one_way_firewall, one_address_on_every_host, a_late_node, strangers_on_every_port,
+        a_crowd_of_steps,
+    ] for
+    tcp = "ROLLCALL_TRANSPORT=tcp",
+    // Over TCP, so that the faults reach it.
+    ucx = "ROLLCALL_TRANSPORT=ucx ROLLCALL_UCX_TLS=tcp",
+}
+
+fn reset_repeatedly(cluster: &Cluster, mut busy: Busy) {
+    // The links stall before the first reset, so that it surely loses a message in flight.
+    cluster.filter(&["n3"], &format!("{} counter drop", cluster.between_nodes()));
+    await_that("a message is dropped", || cluster.has_filtered("n3"));
+    assert!(cluster.reset_connections("n3", &NODES) > 0);
+    cluster.unfilter(&["n3"]);
+    for host in ["n1", "n2", "n4", "n3", "n1"] {
+        busy.advances();
+        cluster.reset_connections(host, &NODES);
+    }
+    busy.survives();
+}
+
+fn connections_reset(preference: &str) {
+    let cluster = new_cluster();
+    reset_repeatedly(&cluster, Busy::start(&cluster, preference));
+}
+
+#[test]
+fn connections_reset_under_rollcall_run() {
+    let cluster = Cluster::hosts(4);
+    reset_repeatedly(&cluster, Busy::under(&cluster, &across(&cluster, "n1:2,n2:2,n3:2,n4:2")));
+}
+
+fn connections_reset_in_mid_message(preference: &str) {
+    let cluster = new_cluster();
+    cluster.filter(&["n1"], &format!("{} quota over 5 mbytes counter drop", cluster.between_nodes()));
+    let mut job = cluster.start(&format!("{preference} {} {}", srun(4, 2), command(Stack::PMIX, "pmix_large collect")));
+    job.await_that("a quarter of the value has arrived", |_| cluster.has_filtered("n1"));
+    assert!(cluster.reset_connections("n1", &NODES) > 0);
+    cluster.unfilter(&["n1"]);
+    job.wait().passes();
+}
+
+#[test]
+fn the_hub_connection_resets() {
+    let cluster = new_cluster();
+    let mut busy = Busy::start(&cluster, "ROLLCALL_TRANSPORT=relay ROLLCALL_PORTS=40000-40099");
+    for host in NODES {
+        let reset = cluster.on(host, "ss -KHtn state established 'dst head and dport >= :40000 and dport <= :40099'");
+        assert!(!reset.is_empty(), "{host} has no connection to the hub");
+        busy.advances();
+    }
+    busy.survives().used_only("relay");
+}
+
+fn a_node_unreachable_for_a_while(preference: &str) {
+    let cluster = new_cluster();
+    let busy = Busy::start(&cluster, preference);
+    cluster.disconnect("n3");
+    await_that("a message is dropped", || cluster.has_filtered("n3"));
+    std::thread::sleep(std::time::Duration::from_secs(3));
+    cluster.reconnect();
+    busy.survives();
+}
+
+fn behind_firewall(preference: &str, hosts: &[&str], rule: impl Fn(&Cluster) -> String) -> Outcome {
+    let cluster = new_cluster();
+    cluster.firewall(hosts, &rule(&cluster));
+    // A probe proves that the wall stands, even if no node ever dials this way.
+    cluster.start_on("n1", "timeout 0.2 bash -c ': </dev/tcp/n3/9'").wait().fails();
+    assert!(cluster.has_filtered("n3"));
+    Busy::start(&cluster, preference).survives()
+}
+
+fn a_firewall_that_drops(preference: &str) {
+    behind_firewall(preference, &NODES, |cluster| format!("{} counter drop", cluster.between_nodes()))
+        .used_only("relay");
+}
+
+fn a_firewall_that_rejects(preference: &str) {
+    behind_firewall(preference, &NODES, |cluster| format!("{} counter reject", cluster.between_nodes()))
+        .used_only("relay");
+}
+
+fn a_one_way_firewall(preference: &str) {
+    let outcome = behind_firewall(preference, &["n3"], |_| "counter drop".into());
+    outcome.require(outcome.links("relay") == 0, "n3 to dial back");
+}
+
+fn one_address_on_every_host(preference: &str) {
+    let cluster = new_cluster();
+    for host in everyone() {
+        cluster.on(host, "ip link add docker0 up type bridge && ip address add 172.17.0.1/16 dev docker0");
+    }
+    let outcome = Busy::start(&cluster, preference).survives();
+    outcome.require(outcome.links("relay") == 0, "direct links");
+}
+
+#[test]
+fn names_that_resolve_to_loopback() {
+    let cluster = new_cluster();
+    for host in NODES {
+        let own = format!("{{ echo 127.0.1.1 {host}; grep -vw {host} /etc/hosts; }} >/tmp/hosts");
+        cluster.on(host, &format!("{own} && mount --bind /tmp/hosts /etc/hosts"));
+    }
+    Busy::start(&cluster, "").survives().used_only("tcp");
+}
+
+fn a_late_node(preference: &str) {
+    let cluster = new_cluster();
+    // The last node, which forwards the launch to no other.
+    let slurmd = std::fs::read_to_string(cluster.directory().join("slurmd-n4.pid")).unwrap();
+    let slurmd = Pid::from_raw(slurmd.trim().parse().unwrap());
+    kill(slurmd, Signal::SIGSTOP).unwrap();
+    let announce = r#"sh -c 'echo started; exec "$@"' sh"#;
+    let mut job = cluster.start(&format!("{preference} {} {announce} {}", srun(4, 2), wireup()));
+    job.await_that("other ranks run", |outcome| outcome.stdout.contains("started"));
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    kill(slurmd, Signal::SIGCONT).unwrap();
+    job.wait().passes().says_nothing();
+}
+
+/// Four probes for each port: one says nothing and one speaks HTTP, and of each one leaves and one stays.
+fn probe(cluster: &Cluster, host: &str, process: Pid) -> Vec<Job> {
+    let listeners = cluster.listeners(host, process);
+    assert!(!listeners.is_empty());
+    let probes = listeners.iter().map(|listener| {
+        let address = if listener.ip().is_unspecified() { cluster.address(host) } else { listener.ip().to_string() };
+        let line = format!(
+            r#"trap '' PIPE; to=/dev/tcp/{address}/{}; get() {{ printf 'GET / HTTP/1.0\r\n\r\n'; }}
+               : <>$to && get 1<>$to && exec 3<>$to 4<>$to && get >&3 && echo in && exec sleep 100"#,
+            listener.port()
+        );
+        let mut probe = cluster.start_on(host, &line);
+        probe.await_that("the probes are in", |outcome| !outcome.stdout.is_empty());
+        probe
+    });
+    probes.collect()
+}
+
+fn strangers_on_every_port(preference: &str) {
+    let cluster = new_cluster();
+    let mut busy = Busy::held(&cluster, &format!("{preference} {}", srun(4, 2)));
+    let _before_ranks_join = probe(&cluster, "n3", busy.daemon(5));
+    busy.release();
+    let _while_they_work = probe(&cluster, "n3", busy.daemon(5));
+    busy.survives();
+}
+
+#[test]
+fn strangers_at_the_hub() {
+    let cluster = Cluster::hosts(4);
+    let mut busy = Busy::held(&cluster, &across(&cluster, "n1:2,n2:2,n3:2,n4:2"));
+    let _probes = probe(&cluster, "head", busy.job.pid());
+    busy.release();
+    busy.survives();
+}
+
+fn a_crowd_of_steps(preference: &str) {
+    let gate = shared().file(&format!("gate {preference}"));
+    let held = format!(r#"sh -c 'echo held; flock --shared "$0" true; exec "$@"' '{}'"#, gate.display());
+    let gate = std::fs::File::create(gate).unwrap();
+    gate.lock().unwrap();
+    let line = format!("{preference} {} {held} {}", srun(4, 2), wireup());
+    let mut jobs: Vec<_> = (0..20).map(|_| shared().start(&line)).collect();
+    for job in &mut jobs {
+        job.await_that("its ranks run", |outcome| outcome.stdout.lines().count() == 8);
+    }
+    gate.unlock().unwrap();
+    for job in jobs {
+        job.wait().passes();
+    }
+}
