@@ -49,8 +49,8 @@ def exchange(testbed: Testbed) -> str:
                 rival: Contender = cluster.reported(f"{cluster.srun('none', PAIR)} {bare} {arguments}", "message")
                 if path == "ucx":
                     rival = partial(perftest, cluster, mode, size, count)
-                contenders = {"ours": partial(ours, cluster, path, f"{library} {arguments}"), "rival": rival}
-                mine, theirs = testbed.race(3, contenders).values()
+                rollcall: Contender = partial(ours, cluster, path, f"{library} {arguments}")
+                mine, theirs = testbed.race(3, {"rollcall": rollcall, "rival": rival}).values()
                 if mode == "stream":
                     mine, theirs = (Sample([size / each for each in sample.values]) for sample in (mine, theirs))
                 ratio = mine.median / theirs.median
