@@ -3,7 +3,8 @@
 //! PMIx, PMI-1, PMI-2 and the C ABI all translate to these, which is how they share one store and
 //! one fence. Values are opaque here; by convention they are PMIx values in the newer encoding.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -228,6 +229,22 @@ pub struct Program {
     pub hosts: Vec<String>,
     /// The number of ranks.
     pub ranks: u32,
+}
+
+impl Program {
+    /// Adds a variable given as `NAME=VALUE`.
+    pub fn set_variable(&mut self, assignment: &[u8]) {
+        if let Some(equals) = assignment.iter().position(|byte| *byte == b'=') {
+            let (name, value) = (&assignment[..equals], &assignment[equals + 1..]);
+            self.environment.push((OsStr::from_bytes(name).into(), OsStr::from_bytes(value).into()));
+        }
+    }
+
+    /// Takes the hosts from MPI's `host` info key, such as `n1:2,n2`.
+    pub fn set_hosts(&mut self, list: &[u8]) {
+        let name = |host: &str| host.split(':').next().map(str::trim).filter(|name| !name.is_empty()).map(String::from);
+        self.hosts = String::from_utf8_lossy(list).split(',').filter_map(name).collect();
+    }
 }
 
 /// An event for the ranks that subscribed to it.

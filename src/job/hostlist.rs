@@ -125,6 +125,25 @@ impl HostList {
         (0..self.len()).filter_map(|index| self.get(index))
     }
 
+    /// Where a name stands, in time that follows the list's encoded size.
+    pub fn positions<'a>(&'a self, name: &'a str) -> impl Iterator<Item = u32> + 'a {
+        self.groups
+            .iter()
+            .enumerate()
+            .filter_map(move |(index, group)| {
+                let offset = match group.number {
+                    Some((first, _)) => {
+                        let digits = name.strip_prefix(&group.prefix)?.strip_suffix(&group.suffix)?;
+                        u32::try_from(digits.parse::<u64>().ok()?.checked_sub(first.into())?).ok()?
+                    }
+                    None => return (group.prefix == name).then_some(self.start_of(index)..group.end),
+                };
+                let position = self.start_of(index).checked_add(offset).filter(|position| *position < group.end)?;
+                (group.name(offset) == name).then_some(position..position + 1)
+            })
+            .flatten()
+    }
+
     /// Checks a list that arrived from another process.
     pub(super) fn check(&self) -> Result<()> {
         limits::check("hosts", self.len() as usize, limits::NODES as usize)?;
@@ -183,6 +202,9 @@ mod tests {
             let list = HostList::parse(&names.join(",")).unwrap();
             list.check().unwrap();
             assert_eq!(list.iter().collect::<Vec<_>>(), names);
+            for name in &names {
+                assert!(list.positions(name).eq((0..list.len()).filter(|index| names[*index as usize] == *name)));
+            }
         }
     }
 }

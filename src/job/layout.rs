@@ -64,11 +64,15 @@ impl Layout {
                 return Err(invalid(format!("node {host} has no rank")));
             }
         }
-        let mut layout = Self { hosts, runs: Vec::new(), programs: vec![0] };
+        let mut layout = Self { hosts, ..Self::empty() };
         while (layout.size() as usize) < placement.len() {
             layout.runs.push(Run::matching(placement, layout.size()));
         }
         layout.check().map(|()| layout)
+    }
+
+    pub(super) fn empty() -> Self {
+        Self { hosts: HostList::default(), runs: Vec::new(), programs: vec![0] }
     }
 
     /// Spreads `size` ranks over the hosts in blocks that differ by at most one rank.

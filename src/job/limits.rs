@@ -6,6 +6,8 @@ use super::error::{ErrorKind, Result};
 pub const VALUE: usize = 256 << 20;
 /// One request of a client, or one message on a link. A commit holds a global value twice.
 pub const MESSAGE: usize = 1 << 30;
+/// The part of a message that is decoded: a published value, an event, a spawn or a list of ranks.
+pub const HEAD: usize = 32 << 20;
 /// A key, in bytes.
 pub const KEY: usize = 511;
 /// Arrays within arrays, in a PMIx value.

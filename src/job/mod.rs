@@ -7,6 +7,7 @@ pub mod hostlist;
 pub mod layout;
 pub mod limits;
 pub mod participants;
+pub mod session;
 pub mod settings;
 pub mod text;
 pub mod time;
@@ -25,6 +26,14 @@ pub type Rope = Vec<Bytes>;
 /// The number of bytes in a rope.
 pub fn rope_length(rope: &[Bytes]) -> usize {
     rope.iter().map(Bytes::len).sum()
+}
+
+/// Moves bytes into `buffer` until it holds `length`. Returns whether it does.
+pub fn fill(buffer: &mut Vec<u8>, length: usize, bytes: &mut &[u8]) -> bool {
+    let (taken, rest) = bytes.split_at(length.saturating_sub(buffer.len()).min(bytes.len()));
+    buffer.extend_from_slice(taken);
+    *bytes = rest;
+    buffer.len() >= length
 }
 
 /// A node, numbered across all namespaces of a job. A node serves one namespace.

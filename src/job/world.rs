@@ -31,6 +31,12 @@ pub struct Namespace {
 }
 
 impl Namespace {
+    /// Stands in, with no ranks, until the hub has answered.
+    pub(crate) fn unknown() -> Self {
+        let (id, first_node, layout) = (NamespaceId(u32::MAX), NodeId(0), Layout::empty());
+        Self { id, name: String::new(), first_node, layout, universe: 0, parent: None, preset: Vec::new() }
+    }
+
     /// One of its ranks.
     pub fn process(&self, rank: Rank) -> Process {
         Process { namespace: self.id, rank }

@@ -1,0 +1,76 @@
+//! Frames: a slice of the stream, and an acknowledgement of the opposite stream.
+
+use bytes::{Buf, BufMut, Bytes};
+
+use super::stream::CHUNK;
+use crate::job::error::Result;
+use crate::job::{fill, limits};
+
+/// What precedes a frame's bytes, little-endian.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Header {
+    /// The place of the first byte in the stream.
+    pub offset: u64,
+    /// How much of the opposite stream has arrived.
+    pub received: u64,
+    /// How many bytes follow.
+    pub length: u32,
+}
+
+impl Header {
+    /// Its size on the wire.
+    pub const SIZE: usize = 20;
+
+    /// Its bytes.
+    pub fn encode(self) -> Bytes {
+        let mut bytes = Vec::with_capacity(Self::SIZE);
+        bytes.put_u64_le(self.offset);
+        bytes.put_u64_le(self.received);
+        bytes.put_u32_le(self.length);
+        bytes.into()
+    }
+}
+
+/// As much of a frame as has arrived.
+#[derive(Debug)]
+pub struct Piece<'a> {
+    /// The place of `bytes` in the stream.
+    pub offset: u64,
+    /// The frame's acknowledgement.
+    pub received: u64,
+    /// Perhaps none.
+    pub bytes: &'a [u8],
+}
+
+/// Reads the frames of one path without buffering their bytes.
+#[derive(Debug, Default)]
+pub struct Decoder {
+    partial: Vec<u8>,
+    /// What is left of the current frame.
+    rest: Header,
+}
+
+impl Decoder {
+    /// Takes the next piece off the front of `bytes`.
+    pub fn next<'a>(&mut self, bytes: &mut &'a [u8]) -> Result<Option<Piece<'a>>> {
+        if bytes.is_empty() {
+            return Ok(None);
+        }
+        if self.rest.length == 0 {
+            if !fill(&mut self.partial, Header::SIZE, bytes) {
+                return Ok(None);
+            }
+            let mut header = self.partial.as_slice();
+            self.rest =
+                Header { offset: header.get_u64_le(), received: header.get_u64_le(), length: header.get_u32_le() };
+            self.partial.clear();
+            limits::check("bytes in a frame", self.rest.length as usize, CHUNK)?;
+        }
+        let (taken, rest) = bytes.split_at(bytes.len().min(self.rest.length as usize));
+        let piece = Piece { offset: self.rest.offset, received: self.rest.received, bytes: taken };
+        self.rest.offset = self.rest.offset.saturating_add(taken.len() as u64);
+        self.rest.length -= taken.len() as u32;
+        *bytes = rest;
+        Ok(Some(piece))
+    }
+}

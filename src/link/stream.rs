@@ -1,0 +1,175 @@
+//! The part of a link that outlives its connections: a numbered, acknowledged stream of messages.
+//!
+//! Bytes are numbered, not frames. Whenever the path changes, the sender starts again from the first
+//! byte that is not acknowledged. Each path keeps order, so the receiver sees repeats, which it
+//! drops, but never a gap.
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+
+use super::frame::Header;
+use crate::job::error::{Result, invalid};
+use crate::job::{Rope, fill, limits, rope_length};
+
+/// The most bytes on their way at once, which bounds what a path or the hub has to buffer.
+pub const WINDOW: u64 = 4 << 20;
+/// The most bytes in one frame.
+pub const CHUNK: usize = 512 << 10;
+
+/// What was sent or is still to be, until it is acknowledged.
+#[derive(Debug, Default)]
+pub struct Outgoing {
+    in_flight: VecDeque<Bytes>,
+    unsent: VecDeque<Bytes>,
+    acknowledged: u64,
+    sent: u64,
+    end: u64,
+}
+
+impl Outgoing {
+    /// Queues one message, without copying it.
+    pub fn push(&mut self, message: Rope) {
+        let length = rope_length(&message);
+        self.unsent.push_back(Bytes::copy_from_slice(&(length as u32).to_le_bytes()));
+        self.unsent.extend(message.into_iter().filter(|piece| !piece.is_empty()));
+        self.end += 4 + length as u64;
+    }
+
+    /// Bytes that the peer has not acknowledged, sent or not.
+    pub fn backlog(&self) -> u64 {
+        self.end - self.acknowledged
+    }
+
+    /// Whether there is something to send, and room for it in the window.
+    pub fn can_send(&self) -> bool {
+        self.sent < self.end && self.sent - self.acknowledged < WINDOW
+    }
+
+    /// The next frame. It is a bare acknowledgement if nothing can be sent.
+    pub fn frame(&mut self, received: u64) -> Rope {
+        let (offset, mut frame) = (self.sent, vec![Bytes::new()]);
+        let mut room = if self.can_send() { CHUNK } else { 0 };
+        while let Some(piece) = take(&mut self.unsent, room) {
+            room -= piece.len();
+            self.sent += piece.len() as u64;
+            self.in_flight.push_back(piece.clone());
+            frame.push(piece);
+        }
+        frame[0] = Header { offset, received, length: (self.sent - offset) as u32 }.encode();
+        frame
+    }
+
+    /// Forgets what the peer has. Returns whether that is news.
+    pub fn acknowledge(&mut self, received: u64) -> Result<bool> {
+        if received > self.end {
+            return Err(invalid("it acknowledged bytes that were never sent"));
+        }
+        let progress = received > self.acknowledged;
+        while self.acknowledged < received {
+            // After a rewind, an old path may acknowledge what the new one has yet to carry.
+            let queue = if self.in_flight.is_empty() { &mut self.unsent } else { &mut self.in_flight };
+            let Some(piece) = take(queue, (received - self.acknowledged) as usize) else { break };
+            self.acknowledged += piece.len() as u64;
+        }
+        self.sent = self.sent.max(self.acknowledged);
+        Ok(progress)
+    }
+
+    /// Prepares to send again all that is not acknowledged.
+    pub fn rewind(&mut self) {
+        self.in_flight.append(&mut self.unsent);
+        std::mem::swap(&mut self.in_flight, &mut self.unsent);
+        self.sent = self.acknowledged;
+    }
+}
+
+fn take(queue: &mut VecDeque<Bytes>, most: usize) -> Option<Bytes> {
+    match queue.front_mut()? {
+        _ if most == 0 => None,
+        front if front.len() > most => Some(front.split_to(most)),
+        _ => queue.pop_front(),
+    }
+}
+
+/// Puts messages together again, each in a buffer of exactly its size.
+#[derive(Debug, Default)]
+pub struct Incoming {
+    /// How many bytes have arrived, repeats not counted.
+    pub received: u64,
+    prefix: Vec<u8>,
+    message: Vec<u8>,
+}
+
+impl Incoming {
+    /// Takes the bytes at `offset`, and delivers each message that they complete.
+    pub fn receive(&mut self, offset: u64, bytes: &[u8], mut deliver: impl FnMut(Bytes)) -> Result<()> {
+        let repeated = self.received.checked_sub(offset).ok_or_else(|| invalid("it skipped bytes"))?;
+        let mut bytes = bytes.get(repeated as usize..).unwrap_or_default();
+        self.received += bytes.len() as u64;
+        while !bytes.is_empty() && fill(&mut self.prefix, 4, &mut bytes) {
+            let length = u32::from_le_bytes([0, 1, 2, 3].map(|index| self.prefix[index])) as usize;
+            if self.message.capacity() == 0 {
+                limits::check("bytes in a message", length, limits::MESSAGE)?;
+                limits::reserve(&mut self.message, length)?;
+            }
+            if fill(&mut self.message, length, &mut bytes) {
+                self.prefix.clear();
+                deliver(std::mem::take(&mut self.message).into());
+            }
+        }
+        Ok(())
+    }
+
+    /// The bytes of the message that is not yet whole.
+    pub fn held(&self) -> usize {
+        self.message.len()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::frame::Decoder;
+    use super::*;
+    use proptest::collection::vec;
+
+    proptest::proptest! {
+        #![proptest_config(crate::seeded())]
+        #[test]
+        fn paths_may_break_at_any_byte(messages in vec(vec(0..255u8, 0..50), 1..20), cuts in vec((0..400usize, proptest::bool::ANY), 0..20)) {
+            let (mut sender, mut receiver, mut delivered) = (Outgoing::default(), Incoming::default(), Vec::new());
+            messages.iter().for_each(|message| sender.push(vec![message.clone().into()]));
+            for (cut, acknowledge) in cuts.into_iter().chain([(usize::MAX, true)]) {
+                sender.rewind();
+                let wire = sender.frame(0).concat();
+                let (mut decoder, mut bytes) = (Decoder::default(), &wire[..cut.min(wire.len())]);
+                while let Some(piece) = decoder.next(&mut bytes).unwrap() {
+                    receiver.receive(piece.offset, piece.bytes, |message| delivered.push(message)).unwrap();
+                }
+                if acknowledge {
+                    sender.acknowledge(receiver.received).unwrap();
+                }
+            }
+            assert_eq!(delivered, messages);
+            assert_eq!(sender.backlog(), 0);
+        }
+    }
+
+    #[test]
+    fn a_large_message_waits_for_the_window() {
+        let mut sender = Outgoing::default();
+        sender.push(vec![vec![0; 2 * WINDOW as usize].into()]);
+        while sender.can_send() {
+            assert!(rope_length(&sender.frame(0)) <= CHUNK + Header::SIZE);
+        }
+        assert_eq!(sender.sent, WINDOW);
+        assert!(sender.acknowledge(1).unwrap() && sender.can_send());
+    }
+
+    #[test]
+    fn lies_are_refused_before_anything_is_allocated() {
+        assert!(Outgoing::default().acknowledge(1).is_err());
+        assert!(Incoming::default().receive(1, b"x", drop).is_err());
+        assert!(Incoming::default().receive(0, &[0xff; 4], drop).unwrap_err().message.contains("over the limit"));
+    }
+}
