@@ -1,0 +1,156 @@
+//! Settings with their origins, and what else a host may choose.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use tracing::{Dispatch, Level, Metadata};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::MakeWriter;
+use tracing_subscriber::layer::SubscriberExt;
+
+use crate::job::error::{Result, invalid};
+use crate::job::settings::{SETTINGS, Setting, Settings, switch};
+use crate::job::text::one_line;
+
+type Sink = Arc<dyn Fn(Level, &str) + Send + Sync>;
+
+/// What a hub, node or peer is made with.
+#[derive(Clone, Default)]
+pub struct Config {
+    settings: Settings,
+    /// The text and origin of each setting that was set.
+    given: BTreeMap<&'static str, (String, String)>,
+    sink: Option<Sink>,
+    pub(super) user: Option<u32>,
+    pub(super) hub_address: Option<IpAddr>,
+    pub(super) awaits_starts: bool,
+}
+
+impl Config {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The defaults, and what this process's environment sets.
+    pub fn from_environment() -> Result<Self> {
+        let mut config = Self::new();
+        config.read_variables(|name| std::env::var_os(name).map(|value| value.to_string_lossy().into_owned()), true)?;
+        Ok(config)
+    }
+
+    /// Takes what an environment sets. Unless `site_too`, settings that are the site's are skipped.
+    pub fn read_variables(&mut self, lookup: impl Fn(&str) -> Option<String>, site_too: bool) -> Result<()> {
+        let lookup = |name: &str| lookup(name).filter(|value| !value.trim().is_empty());
+        for setting in SETTINGS.iter().filter(|setting| site_too || !setting.site_only) {
+            let variable = setting.variable();
+            lookup(&variable).map_or(Ok(()), |value| self.set_from(&variable, setting.name, &value))?;
+        }
+        for (variable, name) in [("UCX_TLS", "ucx_tls"), ("UCX_NET_DEVICES", "ucx_net_devices"), ("TMPDIR", "tmpdir")] {
+            if let Some(value) = lookup(variable).filter(|_| !self.given.contains_key(name)) {
+                // These are not ours, so a value that we cannot read must not stop a job.
+                let _ = self.set_from(variable, name, &value);
+            }
+        }
+        const FAULT_TOLERANT: &str = "OMPI_MCA_mpi_ft_enable";
+        if lookup("ROLLCALL_ON_FAILURE").is_none()
+            && lookup(FAULT_TOLERANT).is_some_and(|value| switch(&value) == Ok(true))
+        {
+            self.set_from(FAULT_TOLERANT, "on_failure", "continue")?;
+        }
+        Ok(())
+    }
+
+    /// Sets a setting, by any spelling of its name.
+    pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
+        self.set_from(name, name, value)
+    }
+
+    /// The same, saying where the value comes from.
+    pub fn set_from(&mut self, origin: &str, name: &str, value: &str) -> Result<()> {
+        let setting = Setting::named(name)
+            .ok_or_else(|| invalid(one_line(&format!("{origin}: there is no setting {name:?}"))))?;
+        let applied = setting.apply(&mut self.settings, value);
+        applied.map_err(|error| {
+            invalid(one_line(&format!("{origin}: {:?} is no value for {}: {error}", value.trim(), setting.name)))
+        })?;
+        self.given.insert(setting.name, (value.trim().into(), origin.into()));
+        Ok(())
+    }
+
+    /// Every setting with its value and, unless that is the default, its origin.
+    pub fn describe(&self) -> impl Iterator<Item = (&'static Setting, &str, Option<&str>)> {
+        SETTINGS.iter().map(|setting| match self.given.get(setting.name) {
+            Some((value, origin)) => (setting, value.as_str(), Some(origin.as_str())),
+            None => (setting, setting.default, None),
+        })
+    }
+
+    /// The values.
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// Sends the lines that the `log` setting asks for here, instead of to standard error. The sink
+    /// is called on any thread, and must not call back into the object that logs.
+    pub fn set_log(&mut self, sink: impl Fn(Level, &str) + Send + Sync + 'static) {
+        self.sink = Some(Arc::new(sink));
+    }
+
+    /// Names the job's user, if not ourselves. Only that user's processes may connect, and files
+    /// are made and removed with that user's rights.
+    pub fn set_user(&mut self, uid: u32) {
+        self.user = Some(uid);
+    }
+
+    /// An address of the hub's machine that is known to work, to be tried first.
+    pub fn prefer_hub_address(&mut self, address: IpAddr) {
+        self.hub_address = Some(address);
+    }
+
+    /// Promises a `rank_started` for every rank, so that ranks are told their neighbours' bindings.
+    pub fn await_starts(&mut self) {
+        self.awaits_starts = true;
+    }
+
+    /// A subscriber for our own events only: the process's is the host's to choose.
+    pub(super) fn dispatch(&self) -> Option<Dispatch> {
+        let targets: Targets = Some(&self.settings.log).filter(|filter| !filter.is_empty())?.parse().ok()?;
+        let format = tracing_subscriber::fmt().with_max_level(Level::TRACE).with_level(false);
+        let to_stderr: Sink = Arc::new(|level, line| _ = writeln!(std::io::stderr(), "rollcall: {level} {line}"));
+        let log = Log { sink: self.sink.clone().unwrap_or(to_stderr), level: Level::INFO };
+        Some(Dispatch::new(format.with_writer(log).finish().with(targets)))
+    }
+}
+
+#[derive(Clone)]
+struct Log {
+    sink: Sink,
+    level: Level,
+}
+
+impl MakeWriter<'_> for Log {
+    type Writer = Self;
+
+    fn make_writer(&self) -> Self {
+        self.clone()
+    }
+
+    fn make_writer_for(&self, metadata: &Metadata<'_>) -> Self {
+        Self { level: *metadata.level(), ..self.clone() }
+    }
+}
+
+impl Write for Log {
+    /// The formatter writes each event in one call.
+    fn write(&mut self, line: &[u8]) -> std::io::Result<usize> {
+        (self.sink)(self.level, &one_line(&String::from_utf8_lossy(line)));
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}

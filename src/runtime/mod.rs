@@ -1,0 +1,19 @@
+//! The public objects: the state machines, driven by an event loop on real sockets.
+
+mod bootstrap;
+mod config;
+mod driver;
+mod engine;
+mod files;
+mod hub;
+pub mod machine;
+mod node;
+mod peer;
+mod ranks;
+mod server;
+mod socket_owner;
+
+pub use self::config::Config;
+pub use self::hub::Hub;
+pub use self::node::{Node, RankEnvironment};
+pub use self::peer::Peer;

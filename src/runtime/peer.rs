@@ -1,0 +1,266 @@
+//! The direct-connect layer inside a program: a node whose only rank is the caller.
+
+use std::collections::BTreeMap;
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::bootstrap::{self, Bootstrap};
+use super::driver::Driver;
+use super::server::{self, Server};
+use super::{Config, node};
+use crate::job::call::{Answer, Call, Collect, Entry, Fence, Get, Operation, Owner, Reply, Scope, Ticket, Wait};
+use crate::job::error::{ErrorKind, Result, invalid};
+use crate::job::participants::Participants;
+use crate::job::world::Namespace;
+use crate::job::{Rank, limits};
+use crate::link::Route;
+use crate::node::Letter;
+use crate::pmix::value::Value;
+
+/// How long an abort waits to hear that the job has ended.
+const ABORT_LIMIT: Duration = Duration::from_secs(2);
+
+/// What a call that timed out is resumed by.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+enum Resumable {
+    Fence,
+    Get(Rank, Bytes),
+}
+
+#[derive(Default)]
+struct Calls {
+    last_tag: u32,
+    resumable: BTreeMap<Resumable, u32>,
+    answers: BTreeMap<u32, Reply>,
+    has_left: bool,
+}
+
+/// One rank of a job, with links of its own to the others.
+///
+/// Any thread may call it at any time. A timeout of `None` waits for ever.
+pub struct Peer {
+    driver: Driver<Server>,
+    namespace: Arc<Namespace>,
+    rank: Rank,
+    client: u64,
+    calls: Mutex<Calls>,
+    timeout: Duration,
+    bootstrap: Option<Bootstrap>,
+}
+
+impl Peer {
+    /// Joins the job of a hub whose layout puts rank `r` alone on node `r`. Host names may repeat.
+    pub fn join(config: &Config, contact: &str, rank: Rank) -> Result<Self> {
+        let driver = server::register(config, contact, rank)?;
+        let (namespace, client) = driver.call(|server, _, now| {
+            let here = &server.node.here;
+            if !here.namespace.ranks_on(here.node).eq([rank]) {
+                let error = invalid(format!(
+                    "a peer needs a node of its own: the hub's layout must put rank {rank} alone on node {rank}"
+                ));
+                server.node.fail(&error, now);
+                return Err(error);
+            }
+            Ok((here.namespace.clone(), server.node.direct_client()))
+        })?;
+        let peer = Self {
+            driver,
+            namespace,
+            rank,
+            client,
+            calls: Mutex::default(),
+            timeout: config.settings().timeout,
+            bootstrap: None,
+        };
+        peer.call(Call::Join(rank)).map(|()| peer)
+    }
+
+    /// Joins with `ROLLCALL_CONTACT` and `ROLLCALL_RANK` if they are set, else through the launcher's
+    /// `PMI_FD`, else as a job of one. In the last two cases rank 0 runs the hub and prints its messages.
+    pub fn join_from_environment(config: &Config) -> Result<Self> {
+        if let Ok(contact) = std::env::var("ROLLCALL_CONTACT") {
+            return Self::join(config, &contact, bootstrap::number("ROLLCALL_RANK")?);
+        }
+        let (bootstrap, contact, rank) = Bootstrap::new(config)?;
+        let mut peer = Self::join(config, &contact, rank)?;
+        peer.bootstrap = Some(bootstrap);
+        Ok(peer)
+    }
+
+    /// Our rank.
+    pub fn rank(&self) -> Rank {
+        self.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> u32 {
+        self.namespace.layout.size()
+    }
+
+    /// A rank's host.
+    pub fn host(&self, rank: Rank) -> Option<String> {
+        self.namespace.host(self.namespace.node_of(rank)?)
+    }
+
+    /// Sets one of our keys. Others are sure to see it after the next fence.
+    pub fn put(&self, key: &[u8], value: &[u8]) -> Result<()> {
+        limits::check("bytes in a value", value.len(), limits::VALUE)?;
+        self.call(Call::Commit(vec![(Scope::Global, Entry { key: checked_key(key)?, value: Value::bytes(value).0 })]))
+    }
+
+    /// Waits for every rank. After a timeout we are still in the fence, and the next call resumes it.
+    pub fn fence(&self, collect: bool, timeout: Option<Duration>) -> Result<()> {
+        let (participants, collect) =
+            (Participants::all(&self.namespace), if collect { Collect::Yes } else { Collect::No });
+        let fence = Fence { operation: Operation::Plain, participants, collect, timeout: None };
+        self.resume(Resumable::Fence, Call::Fence(fence), timeout).map(drop)
+    }
+
+    /// Reads a rank's key. It waits for that rank's first put, and then 2 s for this key. After a
+    /// timeout, the next call for the same key resumes it.
+    pub fn get(&self, rank: Rank, key: &[u8], timeout: Option<Duration>) -> Result<Bytes> {
+        self.namespace
+            .node_of(rank)
+            .ok_or_else(|| invalid(format!("there is no rank {rank} among {}", self.size())))?;
+        let (owner, key) = (Owner::Process(self.namespace.process(rank)), checked_key(key)?);
+        let get = Get { owner, key: Some(key.clone()), wait: Wait::Briefly, refresh: false, others_since: None };
+        let value = match self.resume(Resumable::Get(rank, key), Call::Get(get), timeout)? {
+            Answer::Values { entries, .. } => {
+                entries.into_iter().next().and_then(|entry| Value(entry.value).as_bytes())
+            }
+            _ => None,
+        };
+        value.ok_or_else(|| invalid("the value is neither bytes nor text"))
+    }
+
+    /// Sends a copy of `data`, once there is room. Nothing was sent if this would block.
+    pub fn send(&self, rank: Rank, tag: u32, data: &[u8], timeout: Option<Duration>) -> Result<()> {
+        let attempt = |server: &mut Server, now| {
+            self.check(server)?;
+            Ok(server.node.send_letter(self.rank, rank, tag, data, now)?.then_some(()))
+        };
+        let sent = self
+            .driver
+            .call(|server, _, now| attempt(server, now))?
+            .map_or_else(|| self.driver.wait(timeout, attempt), |()| Ok(Some(())))?;
+        sent.ok_or_else(|| {
+            ErrorKind::WouldBlock.because(format!("rank {rank} has not yet received what was sent before"))
+        })
+    }
+
+    /// Takes the next letter from any rank.
+    pub fn receive(&self, timeout: Option<Duration>) -> Result<Letter> {
+        let letter = self.driver.wait(timeout, |server, now| match server.node.next_letter(now) {
+            None => self.check(server).map(|()| None),
+            letter => Ok(letter),
+        });
+        letter?.ok_or_else(|| ErrorKind::Timeout.because("no message came in time"))
+    }
+
+    /// How a rank is reached, and what was tried.
+    pub fn route(&self, rank: Rank) -> Route {
+        let route = |node| self.driver.call(|server, _, _| Ok(server.node.links.route(node))).ok();
+        self.namespace.node_of(rank).and_then(route).unwrap_or_default()
+    }
+
+    /// Dials every address of a rank afresh. The results show in [`Self::route`].
+    pub fn probe(&self, rank: Rank) {
+        if let Some(node) = self.namespace.node_of(rank) {
+            let _ = self.driver.call(|server, _, now| Ok((server.node.links.probe(node, now), ())));
+        }
+    }
+
+    /// Ends the job. This returns, and so do the other ranks' calls, with an error.
+    pub fn abort(&self, status: i32, message: &str) -> Result<()> {
+        // The launcher is told in place of the hub, or both would print a line.
+        if self.bootstrap.as_ref().is_some_and(|bootstrap| bootstrap.abort(status, message)) {
+            return Ok(());
+        }
+        let tag = self.begin(Call::Abort { status, message: message.into() })?;
+        self.answer(tag, Some(ABORT_LIMIT)).map(drop)
+    }
+
+    /// Leaves the job, once what we sent has reached its receivers or the hub. Our keys stay readable.
+    /// If we run the hub, this waits for the others to leave too.
+    pub fn leave(&self) -> Result<()> {
+        if self.calls().has_left {
+            return Ok(());
+        }
+        let finalized = self.call(Call::Finalize);
+        self.calls().has_left = true;
+        let left = node::leave(&self.driver, self.timeout);
+        self.driver.shut_down(Server::shut_down);
+        self.bootstrap.iter().for_each(|bootstrap| bootstrap.finish(finalized.is_ok()));
+        finalized?;
+        left?.then_some(()).ok_or_else(|| ErrorKind::Unreachable.because("what was sent could not all be delivered"))
+    }
+
+    /// Readable when a call that timed out or would have blocked is worth making again.
+    pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        self.driver.descriptor()
+    }
+
+    fn calls(&self) -> MutexGuard<'_, Calls> {
+        self.calls.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn check(&self, server: &Server) -> Result<()> {
+        match server.node.ended() {
+            Some(error) => Err(error.clone()),
+            None if self.calls().has_left => Err(invalid("the peer has left its job")),
+            None => Ok(()),
+        }
+    }
+
+    /// Makes a call that the node answers without the network.
+    fn call(&self, call: Call) -> Result<()> {
+        self.answer(self.begin(call)?, None)?.transpose().map(drop)
+    }
+
+    fn resume(&self, name: Resumable, call: Call, timeout: Option<Duration>) -> Result<Answer> {
+        // Taken out while we wait, so that another thread's call is one of its own.
+        let pending = self.calls().resumable.remove(&name);
+        let tag = pending.map_or_else(|| self.begin(call), Ok)?;
+        let Some(reply) = self.answer(tag, timeout)? else {
+            self.calls().resumable.insert(name, tag);
+            return Err(ErrorKind::Timeout.because("the call timed out; make it again to resume it"));
+        };
+        if name == Resumable::Fence {
+            // A get from before the fence must not answer for one after it.
+            self.calls().resumable.clear();
+        }
+        reply
+    }
+
+    fn begin(&self, call: Call) -> Result<u32> {
+        self.driver.call(|server, _, now| {
+            self.check(server)?;
+            let mut calls = self.calls();
+            calls.last_tag = calls.last_tag.wrapping_add(1);
+            server.node.call(Ticket { client: self.client, tag: calls.last_tag }, call, now);
+            Ok(calls.last_tag)
+        })
+    }
+
+    fn answer(&self, tag: u32, timeout: Option<Duration>) -> Result<Option<Reply>> {
+        self.driver.wait(timeout, |server, _| {
+            let mut calls = self.calls();
+            calls
+                .answers
+                .extend(std::iter::from_fn(|| server.node.next_answer()).map(|(ticket, reply)| (ticket.tag, reply)));
+            let reply = calls.answers.remove(&tag);
+            drop(calls);
+            if reply.is_some() { Ok(reply) } else { self.check(server).map(|()| None) }
+        })
+    }
+}
+
+fn checked_key(key: &[u8]) -> Result<Bytes> {
+    if key.is_empty() || key.len() > limits::KEY || key.contains(&0) {
+        return Err(invalid(format!("a key is 1 to {} bytes, none of them NUL", limits::KEY)));
+    }
+    Ok(Bytes::copy_from_slice(key))
+}

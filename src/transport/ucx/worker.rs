@@ -1,0 +1,308 @@
+//! A UCX context and worker behind a safe interface: active messages to addresses, and a descriptor
+//! that says when to make progress.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ffi::{CStr, CString, c_void};
+use std::os::fd::RawFd;
+use std::ptr::null_mut;
+
+use bytes::Bytes;
+
+use super::bindings::*;
+use super::library::{self, complain};
+use crate::job::error::{Error, Result};
+use crate::job::settings::Settings;
+
+/// The size of a message's header.
+pub const HEADER: usize = 16;
+const MESSAGE_ID: u32 = 0;
+
+/// What UCX's callbacks leave for us. They run only inside our own calls.
+#[derive(Default)]
+struct Mailbox {
+    /// Header, data and length. UCX keeps the data until we release it.
+    messages: VecDeque<([u8; HEADER], *mut c_void, usize)>,
+    failures: Vec<(ucp_ep_h, ucs_status_t)>,
+}
+
+/// Something that [`Worker::progress`] found.
+pub enum News<'a> {
+    Message([u8; HEADER], &'a [u8]),
+    /// The endpoint to this address is gone.
+    Failure(Bytes, Error),
+}
+
+pub struct Worker {
+    api: &'static Api,
+    context: ucp_context_h,
+    worker: ucp_worker_h,
+    mailbox: Box<RefCell<Mailbox>>,
+    endpoints: BTreeMap<Bytes, ucp_ep_h>,
+    pub address: Bytes,
+    pub descriptor: RawFd,
+}
+
+// SAFETY: the worker is made for serialized use by any thread, and `&mut self` serializes it.
+unsafe impl Send for Worker {}
+
+impl Worker {
+    /// Call this on a thread of its own: UCX's background thread inherits its blocked signals.
+    pub fn start(settings: &Settings) -> Result<Self> {
+        let api = library::load()?;
+        let (mailbox, endpoints, address) = Default::default();
+        let mut this =
+            Self { api, context: null_mut(), worker: null_mut(), mailbox, endpoints, address, descriptor: -1 };
+        let before = open_descriptors();
+        this.make_context(settings)?;
+        this.make_worker()?;
+        for descriptor in open_descriptors().difference(&before) {
+            // SAFETY: sets a flag that UCX leaves out. A number that has been closed since is harmless.
+            unsafe { libc::fcntl(*descriptor, libc::F_SETFD, libc::FD_CLOEXEC) };
+        }
+        Ok(this)
+    }
+
+    fn make_context(&mut self, settings: &Settings) -> Result<()> {
+        let mut config = null_mut();
+        // SAFETY: null asks for no prefix and no file.
+        self.check("cannot read its settings", unsafe {
+            self.api.ucp_config_read(null_mut(), null_mut(), &mut config)
+        })?;
+        // A blocking connect would hold up the event loop. The setting's name depends on the version.
+        let choices = [
+            (c"TLS", &*settings.ucx_tls),
+            (c"NET_DEVICES", &settings.ucx_net_devices),
+            (c"CONN_NB", "y"),
+            (c"TCP_CONN_NB", "y"),
+        ];
+        for (name, value) in choices.into_iter().filter(|(_, value)| !value.is_empty()) {
+            // SAFETY: UCX copies both strings.
+            unsafe {
+                self.api.ucp_config_modify(config, name.as_ptr(), CString::new(value).unwrap_or_default().as_ptr())
+            };
+        }
+        let features = (UCP_FEATURE_AM | UCP_FEATURE_WAKEUP).into();
+        let params = ucp_params_t { field_mask: UCP_PARAM_FIELD_FEATURES.into(), features, ..Default::default() };
+        // SAFETY: the mask names only fields that are set, and the config is not used after its release.
+        let status = unsafe {
+            let status = self.api.ucp_init_version(UCP_API_MAJOR, UCP_API_MINOR, &params, config, &mut self.context);
+            self.api.ucp_config_release(config);
+            status
+        };
+        self.check("cannot make a context", status)
+    }
+
+    fn make_worker(&mut self) -> Result<()> {
+        let field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE.into();
+        let params = ucp_worker_params_t { field_mask, thread_mode: UCS_THREAD_MODE_SERIALIZED, ..Default::default() };
+        let fields = UCP_AM_HANDLER_PARAM_FIELD_ID
+            | UCP_AM_HANDLER_PARAM_FIELD_FLAGS
+            | UCP_AM_HANDLER_PARAM_FIELD_CB
+            | UCP_AM_HANDLER_PARAM_FIELD_ARG;
+        let flags = UCP_AM_FLAG_WHOLE_MSG | UCP_AM_FLAG_PERSISTENT_DATA;
+        let handler = ucp_am_handler_param_t {
+            field_mask: fields.into(),
+            id: MESSAGE_ID,
+            flags,
+            cb: Some(on_message),
+            arg: self.mailbox(),
+        };
+        let (mut address, mut length) = (null_mut(), 0);
+        // SAFETY: each call gets what the one before made, the mailbox outlives the worker, and the
+        // address is copied before its release.
+        unsafe {
+            let status = self.api.ucp_worker_create(self.context, &params, &mut self.worker);
+            self.check("cannot make a worker (is the fabric out of contexts?)", status)?;
+            self.check("cannot take messages", self.api.ucp_worker_set_am_recv_handler(self.worker, &handler))?;
+            let status = self.api.ucp_worker_get_efd(self.worker, &mut self.descriptor);
+            self.check("cannot wait for events", status)?;
+            self.check("has no address", self.api.ucp_worker_get_address(self.worker, &mut address, &mut length))?;
+            self.address = Bytes::copy_from_slice(std::slice::from_raw_parts(address.cast(), length));
+            self.api.ucp_worker_release_address(self.worker, address);
+        }
+        Ok(())
+    }
+
+    /// UCX's version, and the transports and devices that it uses.
+    pub fn describe(&self) -> String {
+        let mut text = vec![0u8; 64 << 10];
+        // SAFETY: the stream writes only within the buffer, and the version is a static string.
+        let version = unsafe {
+            let stream = libc::fmemopen(text.as_mut_ptr().cast(), text.len() - 1, c"w".as_ptr());
+            if !stream.is_null() {
+                self.api.ucp_context_print_info(self.context, stream);
+                libc::fclose(stream);
+            }
+            CStr::from_ptr(self.api.ucp_get_version_string()).to_string_lossy()
+        };
+        let text = String::from_utf8_lossy(&text);
+        let devices =
+            text.lines().filter(|line| line.contains("resource")).filter_map(|line| line.split_whitespace().last());
+        format!("{version}: {}", devices.collect::<Vec<_>>().join(", "))
+    }
+
+    /// Sends a message, on an endpoint that is made if need be.
+    pub fn send(&mut self, address: &Bytes, header: [u8; HEADER], data: Bytes) -> Result<()> {
+        let endpoint = self.endpoint(address)?;
+        let (bytes, length) = (data.as_ptr(), data.len());
+        let parcel = Box::into_raw(Box::new((header, data)));
+        let mut params = ucp_request_param_t {
+            op_attr_mask: UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_FLAGS,
+            flags: UCP_AM_SEND_FLAG_EAGER,
+            user_data: parcel.cast(),
+            ..Default::default()
+        };
+        params.cb.send = Some(on_sent);
+        // SAFETY: the parcel holds header and data until `on_sent` frees it. UCX calls that only if
+        // it returns a request, so otherwise we free it here.
+        unsafe {
+            let header = (&raw const (*parcel).0).cast();
+            let request = self.api.ucp_am_send_nbx(endpoint, MESSAGE_ID, header, HEADER, bytes.cast(), length, &params);
+            let Some(status) = status_of(request) else { return Ok(()) };
+            drop(Box::from_raw(parcel));
+            self.check("cannot send", status)
+        }
+    }
+
+    /// Makes one round of progress. Returns whether the worker is idle, and will signal its descriptor.
+    pub fn progress(&mut self, mut take: impl FnMut(News<'_>)) -> bool {
+        // SAFETY: the worker is alive, and the mailbox is not borrowed while callbacks may run.
+        let events = unsafe { self.api.ucp_worker_progress(self.worker) };
+        let Mailbox { messages, failures } = self.mailbox.take();
+        let is_quiet = events == 0 && messages.is_empty() && failures.is_empty();
+        for (header, data, length) in messages {
+            // SAFETY: UCX keeps `length` bytes at `data` for us until this release.
+            unsafe {
+                take(News::Message(header, std::slice::from_raw_parts(data.cast(), length)));
+                self.api.ucp_am_data_release(self.worker, data);
+            }
+        }
+        for (endpoint, status) in failures {
+            let Some((address, _)) = self.endpoints.extract_if(.., |_, known| *known == endpoint).next() else {
+                continue;
+            };
+            self.close(endpoint);
+            take(News::Failure(address, complain(self.status_text(status))));
+        }
+        // SAFETY: the worker is alive.
+        is_quiet && unsafe { self.api.ucp_worker_arm(self.worker) } != UCS_ERR_BUSY
+    }
+
+    fn endpoint(&mut self, address: &Bytes) -> Result<ucp_ep_h> {
+        if let Some(endpoint) = self.endpoints.get(address) {
+            return Ok(*endpoint);
+        }
+        let params = ucp_ep_params_t {
+            field_mask: (UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
+                | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
+                | UCP_EP_PARAM_FIELD_ERR_HANDLER)
+                .into(),
+            address: address.as_ptr().cast(),
+            err_mode: UCP_ERR_HANDLING_MODE_PEER,
+            err_handler: ucp_err_handler_t { cb: Some(on_failure), arg: self.mailbox() },
+            ..Default::default()
+        };
+        let mut endpoint = null_mut();
+        // SAFETY: the address comes from a node that holds the job's secret. UCX takes it on trust,
+        // which is why a site has to allow UCX where we are root.
+        self.check("no endpoint", unsafe { self.api.ucp_ep_create(self.worker, &params, &mut endpoint) })?;
+        self.endpoints.insert(address.clone(), endpoint);
+        Ok(endpoint)
+    }
+
+    fn close(&self, endpoint: ucp_ep_h) {
+        let params = ucp_request_param_t {
+            op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS,
+            flags: UCP_EP_CLOSE_FLAG_FORCE,
+            ..Default::default()
+        };
+        // SAFETY: the endpoint is out of our table, so it is closed once. A freed request still completes.
+        unsafe {
+            let request = self.api.ucp_ep_close_nbx(endpoint, &params);
+            if status_of(request).is_none() {
+                self.api.ucp_request_free(request);
+            }
+        }
+    }
+
+    fn mailbox(&self) -> *mut c_void {
+        (&raw const *self.mailbox).cast_mut().cast()
+    }
+
+    fn status_text(&self, status: ucs_status_t) -> String {
+        // SAFETY: UCX returns a static string for any status.
+        unsafe { CStr::from_ptr(self.api.ucs_status_string(status)) }.to_string_lossy().into_owned()
+    }
+
+    fn check(&self, what: &str, status: ucs_status_t) -> Result<()> {
+        if status == UCS_OK { Ok(()) } else { Err(complain(format!("{what}: {}", self.status_text(status)))) }
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        std::mem::take(&mut self.endpoints).into_values().for_each(|endpoint| self.close(endpoint));
+        if !self.worker.is_null() {
+            // Lets cancelled sends give their parcels back.
+            (0..100).any(|_| self.progress(|_| {}));
+            // SAFETY: nothing uses the worker after this.
+            unsafe { self.api.ucp_worker_destroy(self.worker) };
+        }
+        if !self.context.is_null() {
+            // SAFETY: its only worker is gone.
+            unsafe { self.api.ucp_cleanup(self.context) };
+        }
+    }
+}
+
+/// The status of a call that is over, or `None` if it returned a request.
+fn status_of(pointer: ucs_status_ptr_t) -> Option<ucs_status_t> {
+    (isize::from(UCS_ERR_LAST)..=0).contains(&(pointer as isize)).then_some(pointer as ucs_status_t)
+}
+
+fn open_descriptors() -> BTreeSet<RawFd> {
+    let names: Vec<_> =
+        std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    // The listing's own descriptor is closed by now.
+    names.iter().filter(|path| path.is_symlink()).filter_map(|path| path.file_name()?.to_str()?.parse().ok()).collect()
+}
+
+unsafe extern "C" fn on_message(
+    mailbox: *mut c_void,
+    header: *const c_void,
+    header_length: usize,
+    data: *mut c_void,
+    length: usize,
+    params: *const ucp_am_recv_param_t,
+) -> ucs_status_t {
+    // SAFETY: the argument is our mailbox, and UCX's pointers are valid for the stated lengths.
+    unsafe {
+        let can_keep = (*params).recv_attr & u64::from(UCP_AM_RECV_ATTR_FLAG_DATA) != 0;
+        match (*mailbox.cast::<RefCell<Mailbox>>()).try_borrow_mut() {
+            Ok(mut mailbox) if can_keep && header_length == HEADER && !data.is_null() => {
+                mailbox.messages.push_back((header.cast::<[u8; HEADER]>().read(), data, length))
+            }
+            _ => return UCS_OK,
+        }
+    }
+    UCS_INPROGRESS
+}
+
+unsafe extern "C" fn on_failure(mailbox: *mut c_void, endpoint: ucp_ep_h, status: ucs_status_t) {
+    // SAFETY: the argument is our mailbox.
+    if let Ok(mut mailbox) = unsafe { &*mailbox.cast::<RefCell<Mailbox>>() }.try_borrow_mut() {
+        mailbox.failures.push((endpoint, status));
+    }
+}
+
+/// A send that failed is also reported as a failure of its endpoint.
+unsafe extern "C" fn on_sent(request: *mut c_void, _: ucs_status_t, parcel: *mut c_void) {
+    // SAFETY: this is the parcel that `send` leaked, and UCX is done with it and with the request.
+    unsafe {
+        drop(Box::from_raw(parcel.cast::<([u8; HEADER], Bytes)>()));
+        if let Ok(api) = library::load() {
+            api.ucp_request_free(request);
+        }
+    }
+}
