@@ -37,6 +37,8 @@ mod transport;
 
 mod runtime;
 
+pub mod slurm_site;
+
 pub use hub::{HubEvent, Launch};
 pub use job::call::{Program, Spawn};
 pub use job::error::{Error, ErrorKind, Result};
