@@ -1,0 +1,67 @@
+//! The CPUs that ranks may use.
+
+use anyhow::{Context, Result, ensure};
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+
+/// What each rank is confined to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
+pub enum Binding {
+    None,
+    Hwthread,
+    Core,
+    #[value(alias = "package")]
+    Socket,
+    Numa,
+}
+
+/// The number of CPUs that this process may use.
+pub fn cpus() -> usize {
+    sched_getaffinity(Pid::from_raw(0)).map_or(1, |allowed| members(&allowed).count())
+}
+
+fn members(set: &CpuSet) -> impl Iterator<Item = usize> {
+    (0..CpuSet::count()).filter(|cpu| set.is_set(*cpu) == Ok(true))
+}
+
+impl Binding {
+    /// The sets that ranks take in turn, within our own CPUs. Empty if ranks are not bound.
+    pub fn places(self) -> Result<Vec<CpuSet>> {
+        let kind = match self {
+            Self::None => return Ok(Vec::new()),
+            Self::Hwthread => "PU",
+            Self::Core => "Core",
+            Self::Socket => "Package",
+            Self::Numa => "NUMANode",
+        };
+        let topology = rollcall::machine::topology().context("--bind-to needs hwloc 2 (libhwloc.so.15)")?;
+        let places = within(topology.objects(kind), &sched_getaffinity(Pid::from_raw(0))?)?;
+        ensure!(!places.is_empty(), "--bind-to: hwloc finds no {kind} among the CPUs that we may use");
+        Ok(places)
+    }
+}
+
+fn within(objects: &[Vec<u32>], allowed: &CpuSet) -> Result<Vec<CpuSet>> {
+    let mut places = Vec::new();
+    for object in objects {
+        let mut place = CpuSet::new();
+        let mut cpus = object.iter().map(|cpu| *cpu as usize).filter(|cpu| allowed.is_set(*cpu) == Ok(true));
+        cpus.try_for_each(|cpu| place.set(cpu))?;
+        places.extend((place != CpuSet::new()).then_some(place));
+    }
+    Ok(places)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn places_stay_inside_the_cpuset() {
+        let mut allowed = CpuSet::new();
+        [1, 4, 5].into_iter().for_each(|cpu| allowed.set(cpu).unwrap());
+        let places = within(&[vec![0, 1], vec![2, 3], vec![4, 5]], &allowed).unwrap();
+        assert_eq!(places.iter().map(|place| members(place).collect()).collect::<Vec<Vec<_>>>(), [vec![1], vec![4, 5]]);
+    }
+}
