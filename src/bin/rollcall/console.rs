@@ -47,6 +47,13 @@ pub fn show_progress(line: &str) {
     }
 }
 
+/// A write that is under way has erased it already.
+pub fn erase_progress() {
+    if CONSOLE.try_lock().is_ok_and(|mut showing_progress| std::mem::take(&mut *showing_progress)) {
+        let _ = write_all(io::stderr().as_fd(), &[ERASE_LINE]);
+    }
+}
+
 /// Whether a write is waiting for its reader.
 pub fn is_busy() -> bool {
     CONSOLE.try_lock().is_err()

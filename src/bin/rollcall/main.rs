@@ -4,8 +4,11 @@
 //! the launcher on its own machine, and of an `agent` on any other.
 
 mod agent;
+mod bench;
 mod console;
 mod crew;
+mod doctor;
+mod exchange;
 mod run;
 mod settings;
 mod signals;
@@ -29,7 +32,11 @@ enum Command {
     /// Every flag takes one dash or two. Separate several programs with a colon. Linked as mpirun or mpiexec,
     /// rollcall acts as this command.
     #[command(version, override_usage = "rollcall run [OPTIONS] PROGRAM [ARGUMENT]... [: [OPTIONS] PROGRAM ...]")]
-    Run(run::Usage),
+    Run(Box<run::Usage>),
+    /// Check this machine; under srun or `rollcall run`, also the network between the nodes.
+    Doctor(doctor::Options),
+    /// Measure latency, bandwidth and fences on each path. Start it with srun or `rollcall run`.
+    Bench(bench::Options),
     /// Print the completions for a shell.
     Completions { shell: clap_complete::Shell },
     /// Write the man pages into a directory.
@@ -59,6 +66,8 @@ fn dispatch(words: Vec<OsString>) -> Result<i32> {
     }
     match Command::try_parse_from(&words)? {
         Command::Run(_) => run::run(&words[2..]),
+        Command::Doctor(options) => doctor::doctor(&options),
+        Command::Bench(options) => bench::bench(&options),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "rollcall", &mut script);

@@ -13,7 +13,7 @@ use std::ffi::OsString;
 use anyhow::Result;
 use rollcall::job::text::ranges;
 
-pub use self::options::Usage;
+pub use self::options::{Usage, seconds};
 use self::plan::Plan;
 use crate::console::{self, Stream};
 

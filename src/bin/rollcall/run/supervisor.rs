@@ -39,6 +39,8 @@ enum Event {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Timer {
     TimeLimit,
+    /// An agent has not answered.
+    Connect,
     /// The ranks did not end when a signal asked them to.
     Force,
     /// A stopped crew did not report.
@@ -201,6 +203,7 @@ impl Supervisor {
             true => Handle::Local(Crew::start(order, console::write, report)?),
             false => Handle::Remote(Remote::start(&self.plan.reach, host, order, report)?),
         };
+        self.set_timer(Timer::Connect, self.plan.config.settings().timeout);
         self.crews.insert(number, Member { host: host.into(), ranks, handle, started: false });
         self.crews_started += 1;
         self.connecting += 1;
@@ -292,6 +295,13 @@ impl Supervisor {
         self.timers.remove(&timer);
         match timer {
             Timer::TimeLimit => self.end(TIMED_OUT, "the job reached its time limit (--timeout)"),
+            Timer::Connect => {
+                let is_silent =
+                    |crew: &&Member| matches!(&crew.handle, Handle::Remote(remote) if !remote.has_greeted());
+                if let Some(crew) = self.crews.values().find(is_silent) {
+                    self.end(1, &format!("{}: the launch agent did not answer in time (--node-timeout)", crew.host));
+                }
+            }
             Timer::Force => self.end(128 + self.interrupted.map_or(0, |signal| signal as i32), ""),
             // Output is not thrown away for being read slowly, unless we were told to stop.
             Timer::Abandon if console::is_busy() && self.interrupted.is_none() && self.verdict != Some(TIMED_OUT) => {
@@ -309,8 +319,7 @@ impl Supervisor {
 
     fn show_progress(&mut self) {
         let Some(slowest) = self.crews.values().find(|crew| !crew.started).filter(|_| self.verdict.is_none()) else {
-            let _ = self.printer.send(Some((Stream::Error, Vec::new())));
-            return;
+            return console::erase_progress();
         };
         let (ready, all) = (self.crews_started - self.connecting, self.crews_started + self.queue.len());
         console::show_progress(&format!("rollcall: {ready} of {all} hosts have started; waiting for {}", slowest.host));
@@ -377,6 +386,7 @@ fn serve(hub: &Hub, events: &Sender<Event>) {
 
 fn print(texts: &Receiver<Option<(Stream, Vec<u8>)>>, events: &Sender<Event>) {
     texts.iter().map_while(|text| text).for_each(|(stream, text)| _ = console::write(stream, &[&text]));
+    console::erase_progress();
     let _ = events.send(Event::Printed);
 }
 
