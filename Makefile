@@ -35,3 +35,5 @@ bench: needs-bench build
 needs-%:
 	@scripts/install-packages $*
 	@scripts/install-rust
+
+include packaging/install.mk
