@@ -9,8 +9,10 @@ use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 use tempfile::NamedTempFile;
 
-/// Only a hang takes this long, even on a crowded machine.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// Only a hang takes this long, even on a crowded machine. `TEST_PATIENCE` sets other seconds.
+fn patience() -> Duration {
+    Duration::from_secs(std::env::var("TEST_PATIENCE").map_or(60, |seconds| seconds.parse().unwrap()))
+}
 
 fn eventually(patience: Duration, mut condition: impl FnMut() -> bool) -> bool {
     let began = Instant::now();
@@ -26,7 +28,7 @@ fn eventually(patience: Duration, mut condition: impl FnMut() -> bool) -> bool {
 /// Waits until the condition holds.
 #[track_caller]
 pub fn await_that(what: &str, condition: impl FnMut() -> bool) {
-    assert!(eventually(PATIENCE, condition), "gave up waiting until {what}");
+    assert!(eventually(patience(), condition), "gave up waiting until {what}");
 }
 
 /// A running command. Dropping it kills its process group.
@@ -69,7 +71,7 @@ impl Job {
     #[track_caller]
     pub fn await_that(&mut self, what: &str, mut condition: impl FnMut(&Outcome) -> bool) {
         let mut held = false;
-        eventually(PATIENCE, || {
+        eventually(patience(), || {
             let outcome = self.so_far();
             held = condition(&outcome);
             held || outcome.status.is_some()
