@@ -227,7 +227,8 @@ impl Links {
 
         let Some(link) = self.links.get_mut(&peer) else { return };
         let path = link.direct.map(|direct| direct.path).or(link.relaying_since.map(|_| Path::Relay));
-        if path.is_some() && link.outgoing.can_send() {
+        // What a peer leaves unacknowledged when it parts is repeated through the hub. That is no fallback.
+        if link.outgoing.can_send() && (link.direct.is_some() || (path.is_some() && link.outgoing.has_news())) {
             link.last_path = path;
         }
         while let Some(frame) = path.and_then(|_| link.next_frame(now)) {

@@ -24,6 +24,8 @@ pub struct Outgoing {
     unsent: VecDeque<Bytes>,
     acknowledged: u64,
     sent: u64,
+    /// How far `sent` was before the rewinds.
+    furthest: u64,
     end: u64,
 }
 
@@ -44,6 +46,11 @@ impl Outgoing {
     /// Whether there is something to send, and room for it in the window.
     pub fn can_send(&self) -> bool {
         self.sent < self.end && self.sent - self.acknowledged < WINDOW
+    }
+
+    /// Whether some bytes have not gone out on any path yet.
+    pub fn has_news(&self) -> bool {
+        self.sent.max(self.furthest) < self.end
     }
 
     /// The next frame. It is a bare acknowledgement if nothing can be sent.
@@ -80,6 +87,7 @@ impl Outgoing {
     pub fn rewind(&mut self) {
         self.in_flight.append(&mut self.unsent);
         std::mem::swap(&mut self.in_flight, &mut self.unsent);
+        self.furthest = self.furthest.max(self.sent);
         self.sent = self.acknowledged;
     }
 }
