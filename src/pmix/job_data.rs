@@ -61,15 +61,32 @@ impl JobData {
                         keys.extend(further_keys(namespace, rank, index));
                         keys.extend(binding_keys(rank, here));
                     }
-                    writer.item().string("pmix.pblob").integer(Integer::U16, BYTES.into()).nested(|blob| {
-                        keys.iter().fold(blob.item().rank(rank), |blob, info| blob.pair(&info.key, &info.value));
-                    });
+                    write_rank(&mut writer, rank, &keys);
                 }
             }
             writer.into_bytes()
         };
         self.encoded.entry((namespace.id, encoding, all_nodes)).or_insert_with(encode).clone()
     }
+
+    /// A sequel to a rank's own job data, for libpmix 4.2. That looks for a remote rank's node id
+    /// among the plain keys of its node, and never files one there from a node's array. It does
+    /// file a loose one under the rank's own host, so the rank is told that it is on each in turn.
+    pub fn node_ids(&self, writer: &mut Writer, rank: Rank, here: &Surroundings) {
+        let layout = &here.namespace.layout;
+        let Some(own) = layout.node_of(rank).filter(|_| layout.size() as usize <= self.layout_ranks) else { return };
+        let others = (0..).zip(layout.hosts().iter()).filter(|(node, _)| *node != own);
+        for (node, host) in others.chain(layout.hosts().get(own).map(|host| (own, host))) {
+            write_rank(writer, rank, &[string("pmix.hname", host)]);
+            writer.pair("pmix.nodeid", &Value::number(U32, node));
+        }
+    }
+}
+
+fn write_rank(writer: &mut Writer, rank: Rank, keys: &[Info]) {
+    writer.item().string("pmix.pblob").integer(Integer::U16, BYTES.into()).nested(|blob| {
+        keys.iter().fold(blob.item().rank(rank), |blob, info| blob.pair(&info.key, &info.value));
+    });
 }
 
 fn number(key: &'static str, kind: u16, number: u32) -> Info {

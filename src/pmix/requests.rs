@@ -73,7 +73,13 @@ impl Session {
         match command {
             0 => {
                 let job_data = self.job_data(&here.namespace, context);
-                self.write(tag, context.effects, |writer| writer.raw(&job_data));
+                self.write(tag, context.effects, |writer| {
+                    writer.raw(&job_data);
+                    if let (Some(rank), [4, 2, _]) = (self.rank, self.version) {
+                        context.job_data.node_ids(writer, rank, here);
+                    }
+                    writer
+                });
                 Ok(Outcome::Done)
             }
             1 => plain(Call::Abort { status: reader.item()?.status()?, message: text(&reader.item()?.string()?) }),
