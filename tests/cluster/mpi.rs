@@ -33,7 +33,7 @@ fn shared_memory_in_any_layout(stack: Stack) {
     std::fs::write(shared().file(&hosts), "n1\nn3\nn3\nn2\nn1\nn3\n").unwrap();
     for (launcher, layout) in [
         (format!("{} -m cyclic", srun(3, 2)), "n1 n2 n3 n1 n2 n3"),
-        (format!("{SRUN} -N2 -w n1,n2 -n6 --ntasks-per-node=4 -m plane=2"), "n1 n1 n2 n2 n1 n1"),
+        (format!("{} -m plane=2", srun(2, 3)), "n1 n1 n2 n2 n1 n1"),
         (format!("SLURM_HOSTFILE={hosts} {SRUN} -n6 -m arbitrary"), "n1 n3 n3 n2 n1 n3"),
         (format!("{} -map-by node", across(shared(), "n1:2,n2:2,n3:2")), "n1 n2 n3 n1 n2 n3"),
     ] {

@@ -4,6 +4,13 @@
 #include "pmix_test.h"
 #include <sched.h>
 
+/* PMIx_Get_relative_locality wants a prefix that OpenPMIx's own server does not write either. */
+static char *locality(pmix_rank_t rank) {
+    char *text;
+    REQUIRE(asprintf(&text, "hwloc:%s", get(rank, PMIX_LOCALITY_STRING)->data.string) > 0, "no memory");
+    return text;
+}
+
 int main(void) {
     join();
     cpu_set_t mine, both;
@@ -11,10 +18,10 @@ int main(void) {
     put("test.cpus", (pmix_value_t){PMIX_BYTE_OBJECT, .data.bo = {(char *)&mine, sizeof mine}});
     fence(true);
     REQUIRE(strstr(get(PMIX_RANK_WILDCARD, "pmix.hwlocxml2")->data.string, "<topology"), "no topology");
-    char *here = get(me.rank, PMIX_LOCALITY_STRING)->data.string, verdict[32];
+    char *here = locality(me.rank), verdict[32];
     int apart = 0;
     for (uint32_t rank = 0; rank < size; rank++) {
-        char *there = get(rank, PMIX_LOCALITY_STRING)->data.string;
+        char *there = locality(rank);
         pmix_locality_t shared;
         check(PMIx_Get_relative_locality(here, there, &shared), there);
         CPU_AND(&both, &mine, (cpu_set_t *)get(rank, "test.cpus")->data.bo.bytes);
