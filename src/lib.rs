@@ -39,6 +39,8 @@ mod runtime;
 
 pub mod slurm_site;
 
+mod ffi;
+
 pub use hub::{HubEvent, Launch};
 pub use job::call::{Program, Spawn};
 pub use job::error::{Error, ErrorKind, Result};

@@ -1,0 +1,199 @@
+//! The node object.
+
+use std::ffi::{CString, c_char, c_int};
+use std::mem::MaybeUninit;
+use std::os::fd::BorrowedFd;
+use std::sync::OnceLock;
+
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+
+use super::config::ConfigHandle;
+use super::error::{free, guard};
+use super::event::{self, EventRecord};
+use super::pointer::{self, Strings, given, output, strings, text, timeout};
+use crate::job::error::{ErrorKind, Result, invalid};
+use crate::{Exit, Node, RankEnvironment, is_stale_variable};
+
+unsafe extern "C" {
+    /// cbindgen:ignore
+    static mut environ: *const *mut c_char;
+}
+
+/// Serves PMIx, PMI-1 and PMI-2 to the ranks of one job on one machine.
+pub struct NodeHandle {
+    node: Node,
+    /// In the order of the node's ranks. A forked child reads these, so there is no lock.
+    environments: Vec<OnceLock<Strings>>,
+}
+
+impl NodeHandle {
+    fn rank(&self, rank: u32) -> Result<(&RankEnvironment, &OnceLock<Strings>)> {
+        let additions = self.node.environment(rank)?;
+        Ok((additions, &self.environments[self.node.ranks().partition_point(|other| *other < rank)]))
+    }
+}
+
+fn merge<'a>(inherited: impl Iterator<Item = &'a [u8]>, additions: &RankEnvironment) -> Strings {
+    fn name(entry: &[u8]) -> &[u8] {
+        entry.split(|byte| *byte == b'=').next().unwrap_or(entry)
+    }
+    let is_replaced = |entry: &[u8]| additions.variables.iter().any(|(ours, _)| ours.as_bytes() == name(entry));
+    let kept: Vec<_> = inherited.filter(|entry| !is_stale_variable(name(entry)) && !is_replaced(entry)).collect();
+    let defaults =
+        additions.defaults.iter().filter(|(ours, _)| kept.iter().all(|entry| name(entry) != ours.as_bytes()));
+    let entry = |(name, value): &(CString, CString)| [name.as_bytes(), value.as_bytes()].join(&b'=');
+    Strings::new(kept.iter().map(|entry| entry.to_vec()).chain(additions.variables.iter().chain(defaults).map(entry)))
+}
+
+/// Starts node number `index` of the layout. It blocks until the hub has answered, so a hub in this
+/// process needs the setting "thread" left on, or another thread that waits on it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rollcall_node_new(
+    config: Option<&ConfigHandle>,
+    contact: *const c_char,
+    index: u32,
+    node: Option<&mut MaybeUninit<Box<NodeHandle>>>,
+) -> c_int {
+    let start = || {
+        let mut config = given(config, "config")?.0.clone();
+        config.await_starts();
+        // SAFETY: the contact is a C string.
+        let node = Node::new(&config, unsafe { text(contact, "contact") }?, index)?;
+        Ok(Box::new(NodeHandle { environments: node.ranks().iter().map(|_| OnceLock::new()).collect(), node }))
+    };
+    guard(|| output(node, "node", start))
+}
+
+/// The ranks that this node is to start, ascending. The array lives as long as the node.
+#[unsafe(no_mangle)]
+pub extern "C" fn rollcall_node_ranks(
+    node: Option<&NodeHandle>,
+    ranks: Option<&mut MaybeUninit<*const u32>>,
+    count: Option<&mut MaybeUninit<usize>>,
+) -> c_int {
+    guard(|| {
+        let (ours, ranks, count) = (given(node, "node")?.node.ranks(), given(ranks, "ranks")?, given(count, "count")?);
+        ranks.write(ours.as_ptr());
+        count.write(ours.len());
+        Ok(())
+    })
+}
+
+/// Before fork, once for each rank: builds the rank's whole environment. `inherited` is the job's own,
+/// such as `environ`, or NULL for none; the variables of an outer launcher are dropped from it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rollcall_node_prepare_rank(
+    node: Option<&NodeHandle>,
+    rank: u32,
+    inherited: *const *mut c_char,
+) -> c_int {
+    guard(|| {
+        let (additions, prepared) = given(node, "node")?.rank(rank)?;
+        // SAFETY: it is NULL, or C strings up to a NULL.
+        let environment = merge(unsafe { strings(inherited) }, additions);
+        prepared.set(environment).map_err(|_| invalid(format!("rank {rank} has already been prepared")))
+    })
+}
+
+fn prepared(node: Option<&NodeHandle>, rank: u32) -> Result<(*const *mut c_char, c_int)> {
+    let (additions, prepared) = given(node, "node")?.rank(rank)?;
+    let unprepared = || invalid(format!("rollcall_node_prepare_rank has not been called for rank {rank}"));
+    Ok((prepared.get().ok_or_else(unprepared)?.as_pointer(), additions.descriptor))
+}
+
+/// In the child of a fork (not of a vfork): makes the prepared environment this process's own, and lets
+/// the rank's PMI socket survive exec. Call execv or execvp next. On success it takes no lock and
+/// allocates nothing.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rollcall_node_become_rank(node: Option<&NodeHandle>, rank: u32) -> c_int {
+    guard(|| {
+        let (environment, descriptor) = prepared(node, rank)?;
+        // SAFETY: the node holds the descriptor open until the rank has been reported as started.
+        fcntl(unsafe { BorrowedFd::borrow_raw(descriptor) }, FcntlArg::F_SETFD(FdFlag::empty()))
+            .map_err(|error| ErrorKind::System.because(format!("cannot pass on the PMI socket: {error}")))?;
+        // SAFETY: a forked child has no other thread, and the node's memory lasts until exec.
+        unsafe { environ = environment };
+        Ok(())
+    })
+}
+
+/// Instead of rollcall_node_become_rank, for posix_spawn: the prepared environment, which lives as long
+/// as the node, and a close-on-exec descriptor that the rank must inherit under the same number. It is
+/// as safe after fork.
+#[unsafe(no_mangle)]
+pub extern "C" fn rollcall_node_environment(
+    node: Option<&NodeHandle>,
+    rank: u32,
+    environment: Option<&mut MaybeUninit<*const *mut c_char>>,
+    descriptor: Option<&mut MaybeUninit<c_int>>,
+) -> c_int {
+    guard(|| {
+        let (environment, descriptor) = (given(environment, "environment")?, given(descriptor, "descriptor")?);
+        let (variables, socket) = prepared(node, rank)?;
+        environment.write(variables);
+        descriptor.write(socket);
+        Ok(())
+    })
+}
+
+/// In the parent, once the child exists and is bound to its CPUs. The node reads that binding, and
+/// closes its copy of the rank's PMI socket. Ranks wait up to a second for all of these calls.
+#[unsafe(no_mangle)]
+pub extern "C" fn rollcall_node_rank_started(node: Option<&NodeHandle>, rank: u32, pid: i32) -> c_int {
+    guard(|| match pid {
+        1.. => given(node, "node")?.node.rank_started(rank, Some(pid), None),
+        _ => Err(invalid(format!("{pid} is not a process id"))),
+    })
+}
+
+/// Says that a rank's process has ended. `wait_status` is as waitpid gave it. Call it for every rank,
+/// promptly: this is how a job learns that it waits in vain.
+#[unsafe(no_mangle)]
+pub extern "C" fn rollcall_node_rank_exited(node: Option<&NodeHandle>, rank: u32, wait_status: c_int) -> c_int {
+    guard(|| {
+        let exit = match wait_status {
+            status if libc::WIFEXITED(status) => Exit::Code(libc::WEXITSTATUS(status)),
+            status if libc::WIFSIGNALED(status) => Exit::Signal(libc::WTERMSIG(status)),
+            status => return Err(invalid(format!("{status} is not the wait status of a process that has ended"))),
+        };
+        given(node, "node")?.node.rank_exited(rank, exit)
+    })
+}
+
+/// Waits for the node's next event, as rollcall_hub_next_event does for a hub.
+#[unsafe(no_mangle)]
+pub extern "C" fn rollcall_node_next_event(
+    node: Option<&NodeHandle>,
+    timeout_ms: c_int,
+    event: Option<&mut MaybeUninit<*mut EventRecord>>,
+) -> c_int {
+    guard(|| output(event, "event", || event::from_node(given(node, "node")?.node.next_event(timeout(timeout_ms))?)))
+}
+
+/// Makes a waiting rollcall_node_next_event return, or else the next one.
+#[unsafe(no_mangle)]
+pub extern "C" fn rollcall_node_wake(node: Option<&NodeHandle>) -> c_int {
+    guard(|| given(node, "node").map(|handle| handle.node.wake()))
+}
+
+/// A descriptor to poll, as rollcall_hub_descriptor gives for a hub.
+#[unsafe(no_mangle)]
+pub extern "C" fn rollcall_node_descriptor(
+    node: Option<&NodeHandle>,
+    descriptor: Option<&mut MaybeUninit<c_int>>,
+) -> c_int {
+    guard(|| pointer::descriptor(descriptor, given(node, "node")?.node.descriptor()))
+}
+
+/// Counts any remaining ranks as exited, takes leave of the hub and removes the job's files. It blocks
+/// for 5 seconds at most. No other thread may be waiting on the node.
+#[unsafe(no_mangle)]
+pub extern "C" fn rollcall_node_finish(node: Option<&NodeHandle>) -> c_int {
+    guard(|| given(node, "node")?.node.finish())
+}
+
+/// Finishes a node, if that has not been done, and frees it. It kills no process.
+#[unsafe(no_mangle)]
+pub extern "C" fn rollcall_node_free(node: Option<Box<NodeHandle>>) {
+    free(node);
+}
