@@ -2,7 +2,8 @@
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
-    println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,librollcall.so.0");
+    // Not `rustc-link-arg-cdylib`: cargo passes that on, and would give the Slurm plugin this name too.
+    println!("cargo::rustc-link-arg=-Wl,-soname,librollcall.so.0");
     // Our threads' destructors and UCX's log handler point into the library, so it must stay loaded.
     println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");
     #[cfg(feature = "generate")]

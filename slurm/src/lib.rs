@@ -23,6 +23,8 @@ use std::sync::{Arc, Once};
 use host::{Environment, Host, Program};
 use rollcall::{ErrorKind, Result};
 
+std::arch::global_asm!(include_str!(concat!(env!("OUT_DIR"), "/hidden.s")));
+
 const FAILURE: c_int = -1;
 
 /// For Slurm's log.
