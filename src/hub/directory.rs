@@ -1,5 +1,7 @@
 //! The nodes of a job: where each is, what waits for it, and what it left behind.
 
+use std::collections::BTreeSet;
+
 use bytes::Bytes;
 
 use super::Hub;
@@ -20,6 +22,8 @@ pub struct Member {
     pub timeline: Option<Timeline>,
     /// Nodes that asked for its card too early.
     askers: Vec<NodeId>,
+    /// Nodes that we have relayed for. They have no connection whose end would tell them of its departure.
+    correspondents: BTreeSet<NodeId>,
     /// Messages from before it called in.
     early: Vec<Rope>,
 }
@@ -66,7 +70,9 @@ impl Hub {
     }
 
     pub(super) fn relay(&mut self, from: NodeId, to: NodeId, frame: Bytes, now: Time) -> Result<()> {
-        match self.member(to)?.has_departed {
+        let member = self.member(to)?;
+        member.correspondents.insert(from);
+        match member.has_departed {
             true => self.tell(from, &ToNode::Departed(to), now),
             false => self.send(to, encode(&ToNode::Relay(from), vec![frame]), now),
         }
@@ -100,10 +106,10 @@ impl Hub {
     /// A node has left or is lost. Hanging up tells it that it may go.
     pub(super) fn depart(&mut self, node: NodeId, now: Time) {
         let Ok(member) = self.member(node) else { return };
-        let askers = std::mem::take(&mut member.askers);
+        let askers = std::mem::take(&mut member.askers).into_iter().chain(std::mem::take(&mut member.correspondents));
         self.departed += usize::from(!std::mem::replace(&mut member.has_departed, true));
         self.links.forget(node);
-        self.broadcast(&ToNode::Departed(node), askers.into_iter().map(|asker| asker.0), now);
+        self.broadcast(&ToNode::Departed(node), askers.map(|asker| asker.0), now);
         for name in self.verdicts.forget(node) {
             self.record_ready(node, name, now);
         }

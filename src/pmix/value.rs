@@ -131,7 +131,7 @@ impl Walk<'_> {
         }
         self.depth += 1;
         // An array of infos takes three levels.
-        limits::check("levels of nesting in a value", self.depth / 3, limits::NESTING)?;
+        limits::check("levels of nesting in a value", (self.depth - 1) / 3, limits::NESTING)?;
         match shape(kind)? {
             Shape::Byte => self.raw(count)?,
             // A tag stands once, before all elements.

@@ -39,7 +39,9 @@ fn command(name: &str) -> Message {
 impl Bootstrap {
     /// Returns the contact and our rank too.
     pub fn new(config: &Config) -> Result<(Self, String, Rank)> {
-        let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
+        // The launcher's name for this node is the one that its own messages use.
+        let host = std::env::var_os("PMIX_HOSTNAME").or_else(|| nix::unistd::gethostname().ok());
+        let host = host.unwrap_or_default().to_string_lossy().into_owned();
         let host = if HostList::default().push(&host).is_ok() { host } else { "localhost".into() };
         let mut this = Self { launcher: None, hub: Mutex::default() };
         if std::env::var_os("PMI_FD").is_none() {

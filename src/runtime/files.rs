@@ -104,8 +104,8 @@ mod tests {
     fn a_sweep_spares_what_it_is_told_to_and_follows_no_link() {
         let root = tempfile::tempdir().unwrap();
         let path = |name: &str| root.path().join(name);
-        ["job/deep", "outside"].map(|name| fs::create_dir_all(path(name)).unwrap());
-        ["job/deep/a", "job/keep", "outside/b"].map(|name| fs::write(path(name), "").unwrap());
+        ["job/deep", "outside"].iter().for_each(|name| fs::create_dir_all(path(name)).unwrap());
+        ["job/deep/a", "job/keep", "outside/b"].iter().for_each(|name| fs::write(path(name), "").unwrap());
         std::os::unix::fs::symlink(path("outside"), path("job/link")).unwrap();
         let how = Sweep { recursive: true, ignore: vec!["keep".into()], ..Sweep::default() };
         remove(None, &[Cleanup { path: path("job"), directory: Some(how) }].into(), None).unwrap();
