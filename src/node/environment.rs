@@ -52,13 +52,12 @@ impl Node {
             ("PMI_SIZE", size.clone()),
             ("PMI_JOBID", namespace.name.clone()),
             ("PMI_SPAWNED", u8::from(namespace.parent.is_some()).to_string()),
-            // Wrapper scripts read these.
+            // Wrapper scripts read these. Given OMPI_UNIVERSE_SIZE too, a nested mpirun would refuse to start.
             ("OMPI_COMM_WORLD_RANK", rank.to_string()),
             ("OMPI_COMM_WORLD_SIZE", size),
             ("OMPI_COMM_WORLD_LOCAL_RANK", index.to_string()),
             ("OMPI_COMM_WORLD_NODE_RANK", index.to_string()),
             ("OMPI_COMM_WORLD_LOCAL_SIZE", local_size.clone()),
-            ("OMPI_UNIVERSE_SIZE", namespace.universe.to_string()),
             ("MPI_LOCALRANKID", index.to_string()),
             ("MPI_LOCALNRANKS", local_size),
         ];
