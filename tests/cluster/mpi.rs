@@ -6,7 +6,7 @@ use crate::support::{Outcome, Stack};
 cases! {
     [
         hello, abort_sets_the_exit_status, shared_memory_in_any_layout, several_programs, spawn, spawn_multiple,
-        spawn_from_a_spawned_job, spawn_with_no_room, connect_and_accept, twice_in_one_shell, topology_reordering,
+        spawn_from_a_spawned_job, spawn_with_no_room, connect_and_accept, twice_in_one_shell,
     ] for
     openmpi = Stack::OPENMPI,
     #[cfg(feature = "conda-clients")] openmpi5 = Stack::OPENMPI5,
@@ -95,14 +95,17 @@ fn twice_in_one_shell(stack: Stack) {
     }
 }
 
-fn topology_reordering(stack: Stack) {
-    run(&format!("{} {}", srun(3, 2), command(stack, "mpi_reorder 6"))).passes();
+#[test]
+fn topology_reordering() {
+    for stack in [Stack::OPENMPI].into_iter().chain(cfg!(feature = "conda-clients").then_some(Stack::OPENMPI5)) {
+        run(&format!("{} {}", srun(3, 2), command(stack, "mpi_reorder 6"))).passes();
+    }
 }
 
 #[test]
 fn a_job_too_large_to_tell_every_rank_the_layout() {
     for launcher in launchers(4, 2) {
-        run(&format!("ROLLCALL_LAYOUT_RANKS=4 {launcher} {}", command(Stack::OPENMPI, "mpi_hello 8"))).passes();
+        run(&format!("ROLLCALL_LAYOUT_RANKS=4 {launcher} {}", command(Stack::OPENMPI, "mpi_reorder 8"))).passes();
     }
 }
 

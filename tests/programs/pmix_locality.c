@@ -22,8 +22,9 @@ int main(void) {
     int apart = 0;
     for (uint32_t rank = 0; rank < size; rank++) {
         char *there = locality(rank);
-        pmix_locality_t shared;
-        check(PMIx_Get_relative_locality(here, there, &shared), there);
+        pmix_locality_t shared = 0;
+        PMIx_Get_relative_locality(here, there, &shared); /* libpmix 4.2 returns an error even when it worked. */
+        REQUIRE(shared & PMIX_LOCALITY_SHARE_NODE, "cannot compare %s with %s", here, there);
         CPU_AND(&both, &mine, (cpu_set_t *)get(rank, "test.cpus")->data.bo.bytes);
         REQUIRE(!CPU_COUNT(&both) == !(shared & PMIX_LOCALITY_SHARE_HWTHREAD), "ranks %u (%s) and %u (%s) share %d CPUs",
                 me.rank, here, rank, there, CPU_COUNT(&both));
