@@ -16,8 +16,8 @@ const VARIABLE: &CStr = c"ROLLCALL_SLURM_TICKET";
 /// A node's way into the job.
 #[derive(Serialize, Deserialize)]
 pub struct Ticket {
-    /// Holds the job's secret.
-    pub contact: String,
+    /// Holds the job's secret. `None` if srun could not start the hub, and has said why.
+    pub contact: Option<String>,
     /// The hosts of all components, in Slurm's short form.
     pub hosts: String,
     /// This component's lowest node, since an earlier one may use the same host.
@@ -56,8 +56,7 @@ mod tests {
 
     #[test]
     fn components_that_share_a_host_have_a_node_each() {
-        let ticket =
-            |first_node| Ticket { contact: "".into(), hosts: "n[1-2],n2".into(), first_node, variables: [].into() };
+        let ticket = |first_node| Ticket { contact: None, hosts: "n[1-2],n2".into(), first_node, variables: [].into() };
         assert_eq!([0, 2].map(|first_node| ticket(first_node).index_of("n2").unwrap()), [1, 2]);
         assert!(ticket(2).index_of("n1").is_err());
     }

@@ -12,10 +12,10 @@ use crate::host::Component;
 /// The threads start together, but each first asks slurmctld a question.
 const PATIENCE: Duration = Duration::from_secs(120);
 
-type Waiting = (Component, Sender<Result<Arc<Step>>>);
+type Waiting = (Component, Sender<Arc<Step>>);
 
 /// Waits until the components cover every rank. The last to come builds the step for all.
-pub fn gather(component: Component, build: impl FnOnce(&[Component]) -> Result<Step>) -> Result<Arc<Step>> {
+pub fn gather(component: Component, build: impl FnOnce(&[Component]) -> Step) -> Result<Arc<Step>> {
     static WAITING: Mutex<Vec<Waiting>> = Mutex::new(Vec::new());
     let size = component.layout.size() as usize;
     let (sender, receiver) = channel();
@@ -27,7 +27,7 @@ pub fn gather(component: Component, build: impl FnOnce(&[Component]) -> Result<S
         if waiting.iter().map(|(component, _)| component.ranks.len()).sum::<usize>() >= size {
             waiting.sort_by_key(|(component, _)| component.ranks.start);
             let (components, senders): (Vec<_>, Vec<_>) = waiting.drain(..).unzip();
-            let step = build(&components).map(Arc::new);
+            let step = Arc::new(build(&components));
             // The references must all belong to components, so that the last of those ends the step.
             for (sender, step) in senders.iter().zip(std::iter::repeat_n(step, senders.len())) {
                 let _ = sender.send(step);
@@ -35,5 +35,5 @@ pub fn gather(component: Component, build: impl FnOnce(&[Component]) -> Result<S
         }
     }
     let missing = |_| ErrorKind::Timeout.because("srun did not launch all components of the heterogeneous step");
-    receiver.recv_timeout(PATIENCE).map_err(missing)?
+    receiver.recv_timeout(PATIENCE).map_err(missing)
 }

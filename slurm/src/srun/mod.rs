@@ -19,7 +19,7 @@ use spawn::Parent;
 
 /// A step that is running. All of its components share it.
 pub struct Step {
-    contact: String,
+    contact: Option<String>,
     /// A spawned step has none: it belongs to its parent's hub.
     service: Option<Service>,
 }
@@ -33,7 +33,12 @@ fn variable(host: &Host, name: &str) -> Option<String> {
 pub fn start(host: &'static Host, component: Component, environment: &mut Environment) -> Result<Arc<Step>> {
     let hosts = component.hosts.clone();
     let first_node = component.ranks.clone().filter_map(|rank| component.layout.node_of(rank)).min().unwrap_or(0);
-    let step = components::gather(component, |components| Step::new(host, components))?;
+    let step = components::gather(component, |components| {
+        // After a failed hook srun would wait half a minute, for tasks that it never launched. So
+        // they are launched, and exit at once.
+        let step = Step::new(host, components).inspect_err(|error| serve::tell(host, &error.message));
+        step.unwrap_or(Step { contact: None, service: None })
+    })?;
     let variables = Site::variables().filter_map(|name| variable(host, &name).map(|value| (name, value))).collect();
     Ticket { contact: step.contact.clone(), hosts, first_node, variables }.put(environment)?;
     Ok(step)
@@ -45,16 +50,18 @@ impl Step {
         let first = &components[0];
         let in_srun = host.program == Program::Srun;
         if let Some(parent) = in_srun.then(Parent::inherited).flatten() {
-            return Ok(Self { contact: parent.join(host, first)?, service: None });
+            return Ok(Self { contact: Some(parent.join(host, first)?), service: None });
         }
         let config = settings::for_step(host, &settings::site(host)?, None, |name| variable(host, name))?;
         let sizes = components.iter().map(|component| component.ranks.len() as u32).collect();
         let listed = (in_srun && components.len() == 1).then(|| multi_prog::sizes(first.layout.size())).flatten();
         let layout = first.layout.clone().with_programs(&listed.unwrap_or(sizes))?;
-        let universe = room::universe(|name| variable(host, name)).max(layout.size());
+        // The components of a heterogeneous job are numbered on from the first.
+        let universe =
+            room::universe(first.id.job().saturating_sub(first.job), |name| variable(host, name)).max(layout.size());
         let name = format!("slurm.pmix.{}.{}", first.job, first.id.step());
         let hub = Hub::new(&config, Launch { name, layout: layout.clone(), universe })?;
-        let contact = hub.contact().to_owned();
+        let contact = Some(hub.contact().to_owned());
         let ids = components.iter().map(|component| component.id).collect();
         Ok(Self { contact, service: Some(Service::start(host, hub, config.settings(), ids, layout)?) })
     }

@@ -13,8 +13,9 @@ fn cpus_per_rank(variable: impl Fn(&str) -> Option<String>) -> u32 {
 }
 
 /// How many ranks fit in the allocation, by srun's variables; 0 if they do not say.
-pub fn universe(variable: impl Fn(&str) -> Option<String>) -> u32 {
-    let names = ["_HET_GROUP_0", "_PACK_GROUP_0", ""].map(|group| format!("SLURM_JOB_CPUS_PER_NODE{group}"));
+pub fn universe(het_group: u32, variable: impl Fn(&str) -> Option<String>) -> u32 {
+    let names = [format!("_HET_GROUP_{het_group}"), format!("_PACK_GROUP_{het_group}"), String::new()]
+        .map(|group| format!("SLURM_JOB_CPUS_PER_NODE{group}"));
     let counts = names.iter().find_map(|name| variable(name)).unwrap_or_default();
     let per_rank = cpus_per_rank(variable);
     let slots = |group: &str| {
@@ -22,6 +23,16 @@ pub fn universe(variable: impl Fn(&str) -> Option<String>) -> u32 {
         (cpus.parse::<u32>().ok()? / per_rank).checked_mul(nodes.parse().ok()?)
     };
     counts.split(',').filter_map(slots).fold(0, u32::saturating_add)
+}
+
+/// The options that make srun use the first job in the output of `scontrol show job`.
+pub fn job_options(details: &str, job: u32) -> Vec<String> {
+    let words = || details.lines().next().unwrap_or_default().split(' ');
+    let number = |key: &str| words().find_map(|word| word.strip_prefix(key)?.parse::<u32>().ok());
+    match number("HetJobId=").zip(number("HetJobOffset=")) {
+        Some((leader, group)) => vec![format!("--jobid={leader}"), format!("--het-group={group}")],
+        None => vec![format!("--jobid={job}")],
+    }
 }
 
 /// The free slots on each host.
@@ -104,10 +115,16 @@ mod tests {
     fn the_universe_is_the_allocations_slots() {
         let variables = [("SLURM_JOB_CPUS_PER_NODE", "8(x3),5"), ("SLURM_CPUS_PER_TASK", "2")];
         assert_eq!(
-            universe(|name| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string())),
+            universe(0, |name| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string())),
             14
         );
-        assert_eq!(universe(|_| None), 0);
+        assert_eq!(universe(0, |_| None), 0);
+    }
+
+    #[test]
+    fn a_component_is_named_by_its_leader_and_group() {
+        assert_eq!(job_options("JobId=9 HetJobId=8 HetJobOffset=1 JobName=x\n", 9), ["--jobid=8", "--het-group=1"]);
+        assert_eq!(job_options("JobId=9 JobName=x\n", 9), ["--jobid=9"]);
     }
 
     #[test]

@@ -104,8 +104,8 @@ impl Server {
         let outcome = event.as_ref().ok().map(Option::is_some);
         match event {
             Ok(None) => {}
-            Ok(Some(HubEvent::Message(text))) => self.tell(&text),
-            Ok(Some(HubEvent::Output { to_stdout, text })) => self.print(to_stdout, &text),
+            Ok(Some(HubEvent::Message(text))) => tell(self.host, &text),
+            Ok(Some(HubEvent::Output { to_stdout, text })) => print(self.host, to_stdout, &text),
             Ok(Some(HubEvent::End { status, message })) => self.end(status, &message, GRACE),
             Ok(Some(HubEvent::Spawn { id, .. })) if self.host.program != Program::Srun => {
                 self.hub.spawn_failed(id, "a step that was started with srun --async cannot spawn");
@@ -126,27 +126,26 @@ impl Server {
 
     fn end(&mut self, status: i32, message: &str, grace: Duration) {
         if !message.is_empty() {
-            self.tell(message);
+            tell(self.host, message);
         }
         self.verdict.get_or_insert(status);
         self.kill_at = Some(Instant::now() + grace);
     }
+}
 
-    fn tell(&self, text: &str) {
-        match self.host.program {
-            Program::Srun => self.print(false, format!("rollcall: {text}\n").as_bytes()),
-            _ => host::log_info(text),
-        }
+/// Shows the user one line.
+pub fn tell(host: &Host, text: &str) {
+    match host.program {
+        Program::Srun => print(host, false, format!("rollcall: {text}\n").as_bytes()),
+        _ => host::log_info(text),
     }
+}
 
-    fn print(&self, to_stdout: bool, text: &[u8]) {
-        if self.host.program != Program::Srun {
-            // The user has no terminal, and must not be able to fill or forge a daemon's log.
-            return;
-        }
-        let _ = match to_stdout {
-            true => std::io::stdout().write_all(text).and_then(|()| std::io::stdout().flush()),
-            false => std::io::stderr().write_all(text),
-        };
-    }
+fn print(host: &Host, to_stdout: bool, text: &[u8]) {
+    let _ = match (host.program, to_stdout) {
+        (Program::Srun, true) => std::io::stdout().write_all(text).and_then(|()| std::io::stdout().flush()),
+        (Program::Srun, false) => std::io::stderr().write_all(text),
+        // The user has no terminal, and must not be able to fill or forge a daemon's log.
+        _ => Ok(()),
+    };
 }

@@ -11,14 +11,14 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, Stdio};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::signal::SigSet;
 use rollcall::job::error::invalid;
 use rollcall::{ErrorKind, Hub, Layout, Program, Result, Spawn};
 
-use super::room::Room;
+use super::room::{Room, job_options};
 use crate::host::{self, Component, Host, failed};
 
 const SOCKET: &str = "ROLLCALL_SLURM_PARENT";
@@ -54,9 +54,14 @@ struct Shared {
     hub: Arc<Hub>,
     job: u32,
     first_step: Layout,
-    /// Learnt at the first spawn, so that other jobs do not pay for it.
-    room: Mutex<Option<Room>>,
+    /// Looked up at the first spawn, so that other jobs do not pay for it.
+    allocation: OnceLock<Allocation>,
     steps: Mutex<Steps>,
+}
+
+struct Allocation {
+    options: Vec<String>,
+    room: Mutex<Room>,
 }
 
 #[derive(Default)]
@@ -70,7 +75,7 @@ struct Steps {
 impl Spawner {
     /// For a job whose first step has this layout.
     pub fn new(hub: Arc<Hub>, job: u32, first_step: Layout) -> Self {
-        Self(Arc::new(Shared { hub, job, first_step, room: Mutex::default(), steps: Mutex::default() }))
+        Self(Arc::new(Shared { hub, job, first_step, allocation: OnceLock::new(), steps: Mutex::default() }))
     }
 
     fn steps(&self) -> MutexGuard<'_, Steps> {
@@ -114,31 +119,31 @@ impl Spawner {
         self.0.hub.wake();
     }
 
-    fn with_room<T>(&self, change: impl FnOnce(&mut Room) -> Result<T>) -> Result<T> {
-        let mut known = self.0.room.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(room) = known.as_mut() {
-            return change(room);
+    fn allocation(&self) -> Result<&Allocation> {
+        if let Some(allocation) = self.0.allocation.get() {
+            return Ok(allocation);
         }
         let mut scontrol = Command::new(srun_path().with_file_name("scontrol"));
-        let job = scontrol.args(["--details", "show", "job", &self.0.job.to_string()]).stderr(Stdio::inherit());
-        let details = job.output().map_err(failed("cannot run scontrol"))?.stdout;
-        change(known.insert(Room::new(&String::from_utf8_lossy(&details), &self.0.first_step)?))
+        scontrol.args(["--details", "show", "job", &self.0.job.to_string()]).stderr(Stdio::inherit());
+        let details = scontrol.output().map_err(failed("cannot run scontrol"))?.stdout;
+        let details = String::from_utf8_lossy(&details);
+        let room = Mutex::new(Room::new(&details, &self.0.first_step)?);
+        Ok(self.0.allocation.get_or_init(|| Allocation { options: job_options(&details, self.0.job), room }))
     }
 
     /// Gives the step's exit status. An error means that the hub has had no answer.
     fn run(&self, id: u64, programs: &[Program]) -> Result<i32> {
-        let placement = self.with_room(|room| room.take(programs))?;
-        let status = self.run_placed(id, programs, &placement);
-        let _ = self.with_room(|room| {
-            room.give_back(&placement);
-            Ok(())
-        });
+        let Allocation { options, room } = self.allocation()?;
+        let room = || room.lock().unwrap_or_else(PoisonError::into_inner);
+        let placement = room().take(programs)?;
+        let status = self.run_placed(id, options, programs, &placement);
+        room().give_back(&placement);
         status
     }
 
-    fn run_placed(&self, id: u64, programs: &[Program], placement: &[String]) -> Result<i32> {
+    fn run_placed(&self, id: u64, options: &[String], programs: &[Program], placement: &[String]) -> Result<i32> {
         let (ours, theirs) = UnixStream::pair().map_err(failed("cannot open a socket"))?;
-        let mut srun = srun(self.0.job, programs, placement, theirs)?.spawn().map_err(failed("cannot run srun"))?;
+        let mut srun = srun(options, programs, placement, theirs)?.spawn().map_err(failed("cannot run srun"))?;
         let ours = Arc::new(ours);
         let admit = || {
             let line = read_line(&ours).ok_or_else(|| ErrorKind::System.because("Slurm did not start the step"))?;
@@ -168,7 +173,7 @@ fn srun_path() -> std::path::PathBuf {
     std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or_else(|| "srun".into())
 }
 
-fn srun(job: u32, programs: &[Program], placement: &[String], socket: UnixStream) -> Result<Command> {
+fn srun(options: &[String], programs: &[Program], placement: &[String], socket: UnixStream) -> Result<Command> {
     let (script, hosts) = (script(programs)?, placement.join(","));
     rollcall::job::limits::check("bytes of arguments and variables in a spawn", script.len(), LONGEST_WORD)?;
     rollcall::job::limits::check("bytes in the host names of a spawn's ranks", hosts.len(), LONGEST_WORD)?;
@@ -178,10 +183,11 @@ fn srun(job: u32, programs: &[Program], placement: &[String], socket: UnixStream
             command.env_remove(name);
         }
     }
-    // Another name than our own may be all that the site has installed; srun has put that in SLURM_MPI_TYPE.
+    // No --mpi: srun has put the name that we were loaded under in SLURM_MPI_TYPE.
     command
-        .args([format!("--jobid={job}"), format!("--ntasks={}", placement.len()), format!("--nodelist={hosts}")])
-        .args(["--distribution=arbitrary", "--overlap", "--whole", "--cpu-bind=none", "--immediate=5"])
+        .args(options)
+        .args([format!("--ntasks={}", placement.len()), format!("--nodelist={hosts}")])
+        .args(["--distribution=arbitrary", "--overlap", "--whole", "--cpu-bind=none", "--immediate=5", "--quiet"])
         .args(["--input=none", "--export=ALL", "--job-name=spawned", "/bin/sh", "-c", &format!("eval \"${SCRIPT}\"")])
         .env(SCRIPT, script)
         .env(SOCKET, socket.as_raw_fd().to_string())

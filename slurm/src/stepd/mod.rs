@@ -12,7 +12,7 @@ use std::thread::JoinHandle;
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use rollcall::job::error::invalid;
-use rollcall::{Node, NodeEvent, Result};
+use rollcall::{Error, Node, NodeEvent, Result};
 
 use crate::host::{self, Environment, Host, StepId, Task, failed};
 use crate::settings;
@@ -20,10 +20,17 @@ use crate::ticket::Ticket;
 use ranks::{Ranks, Reporter};
 
 /// A slurmstepd serves one step. Forked tasks read this, and so must find no lock in their way.
-static STEP: OnceLock<(StepId, Result<Served>)> = OnceLock::new();
+static STEP: OnceLock<State> = OnceLock::new();
 /// What [`finish`] has to undo.
 static LEFTOVERS: Mutex<Leftovers> = Mutex::new(Leftovers { thread: None, directory: None });
 static FINISHING: AtomicBool = AtomicBool::new(false);
+
+enum State {
+    Serving(Served),
+    /// srun has no hub, and has told the user why.
+    CalledOff,
+    Failed(StepId, Error),
+}
 
 struct Served {
     node: Arc<Node>,
@@ -39,15 +46,15 @@ struct Leftovers {
 /// Starts the node. No message can reach the user yet, so a failure is left for the tasks to tell.
 pub fn start(host: &Host, id: StepId, environment: &mut Environment) {
     let name = std::env::var("SLURMD_NODENAME").unwrap_or_default();
-    let served = serve(host, &id, &name, environment).map_err(|error| error.kind.because(format!("{name}: {error}")));
-    if let Err(error) = &served {
+    let _ = STEP.set(serve(host, &id, &name, environment).unwrap_or_else(|error| {
         host::log_error(&error.message);
-    }
-    let _ = STEP.set((id, served));
+        State::Failed(id, error)
+    }));
 }
 
-fn serve(host: &Host, id: &StepId, name: &str, environment: &mut Environment) -> Result<Served> {
+fn serve(host: &Host, id: &StepId, name: &str, environment: &mut Environment) -> Result<State> {
     let ticket = Ticket::take(environment)?;
+    let Some(contact) = &ticket.contact else { return Ok(State::CalledOff) };
     let c_string = |text: &str| CString::new(text).unwrap_or_default();
     let (user, spool) = host.owner_and_spool(&c_string(name), id)?;
     let site = settings::site(host)?;
@@ -64,7 +71,7 @@ fn serve(host: &Host, id: &StepId, name: &str, environment: &mut Environment) ->
     }
     let site_variables = site.environment().map(|(variable, value)| (c_string(variable), c_string(value))).collect();
 
-    let node = Arc::new(Node::new(&config, &ticket.contact, ticket.index_of(name)?)?);
+    let node = Arc::new(Node::new(&config, contact, ticket.index_of(name)?)?);
     let mut leftovers = LEFTOVERS.lock().unwrap_or_else(PoisonError::into_inner);
     // enroot mounts this directory of the stock plugin's into containers, and fails without it.
     let directory = spool.map(|spool| spool.join(format!("pmix.{}.{}", id.job(), id.step())));
@@ -72,16 +79,16 @@ fn serve(host: &Host, id: &StepId, name: &str, environment: &mut Environment) ->
 
     let ranks = Arc::new(Ranks::default());
     let (reporter, reports) = ranks::channel()?;
-    let (served, killed, name) = (node.clone(), ranks.clone(), name.to_owned());
-    leftovers.thread = Some(host::thread("rollcall-node", move || await_end(&served, &killed, &name))?);
+    let (served, killed) = (node.clone(), ranks.clone());
+    leftovers.thread = Some(host::thread("rollcall-node", move || await_end(&served, &killed))?);
     let watched = node.clone();
     // This one ends by itself, once the tasks have started.
     host::thread("rollcall-tasks", move || ranks.follow(reports, &watched))?;
-    Ok(Served { node, reporter, site_variables })
+    Ok(State::Serving(Served { node, reporter, site_variables }))
 }
 
 /// Serves the ranks until [`finish`] is called, and kills them if the job is ended.
-fn await_end(node: &Node, ranks: &Ranks, name: &str) {
+fn await_end(node: &Node, ranks: &Ranks) {
     while !FINISHING.load(Ordering::Acquire) {
         match node.next_event(None) {
             Ok(Some(NodeEvent::End { message, hub_knows, .. })) => {
@@ -93,7 +100,7 @@ fn await_end(node: &Node, ranks: &Ranks, name: &str) {
             }
             Ok(_) => {}
             Err(error) => {
-                host::log_error(&format!("{name}: {error}"));
+                host::log_error(&error.message);
                 return ranks.kill();
             }
         }
@@ -103,9 +110,9 @@ fn await_end(node: &Node, ranks: &Ranks, name: &str) {
 /// Applies what [`start`] prepared. This runs in a forked child, with the user's rights.
 pub fn prepare_task(task: Task, environment: &mut Environment) -> Result<()> {
     let served = match STEP.get() {
-        Some((_, Ok(served))) => served,
-        Some((_, Err(error))) if task.local == 0 => return Err(error.clone()),
-        // SAFETY: `_exit` is safe in a forked child. Returning would have Slurm repeat the message.
+        Some(State::Serving(served)) => served,
+        Some(State::Failed(_, error)) if task.local == 0 => return Err(error.clone()),
+        // SAFETY: `_exit` is safe in a forked child. The reason is told elsewhere, and Slurm would add its own.
         Some(_) => unsafe { libc::_exit(1) },
         None => return Err(invalid("slurmstepd started a task before its step")),
     };
@@ -127,19 +134,23 @@ pub fn prepare_task(task: Task, environment: &mut Environment) -> Result<()> {
 
 /// Stops the node, if this process has one.
 pub fn finish(host: &Host) -> Result<()> {
-    let Some((id, served)) = STEP.get().filter(|_| !FINISHING.swap(true, Ordering::AcqRel)) else { return Ok(()) };
+    // Slurm also calls `fini` after merely trying a plugin, so only one that follows a step counts.
+    if STEP.get().is_none() || FINISHING.swap(true, Ordering::AcqRel) {
+        return Ok(());
+    }
     let mut leftovers = LEFTOVERS.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(directory) = leftovers.directory.take() {
         let _ = std::fs::remove_dir(directory);
     }
-    let Ok(served) = served else {
+    match STEP.get() {
+        Some(State::Serving(served)) => {
+            served.node.wake();
+            leftovers.thread.take().map(JoinHandle::join);
+            return served.node.finish();
+        }
         // The tasks have told the user why. The other nodes must not wait for this one.
-        host.kill(id, true);
-        return Ok(());
-    };
-    served.node.wake();
-    if let Some(thread) = leftovers.thread.take() {
-        let _ = thread.join();
+        Some(State::Failed(id, _)) => host.kill(id, true),
+        Some(State::CalledOff) | None => {}
     }
-    served.node.finish()
+    Ok(())
 }
