@@ -39,6 +39,13 @@ fn a_lone_ranks_prompt_is_shown_before_its_line_ends() {
 }
 
 #[test]
+fn a_lone_ranks_progress_bar_is_shown_while_it_moves() {
+    let desk = Desk::new();
+    let mut job = desk.start(r#"exec rollcall run -n 1 sh -c 'while :; do printf "\r#"; sleep 0.01; done'"#);
+    job.await_that("the bar shows", |outcome| outcome.stdout.starts_with("\r#\r"));
+}
+
+#[test]
 fn a_slow_reader_loses_nothing_even_of_a_failed_job() {
     let outcome = run("rollcall run -n 1 sh -c 'seq 20000; exit 3' : -n 1 sleep 1000 | { sleep 7; wc -l; }");
     assert_eq!(outcome.stdout, "20000\n");

@@ -87,6 +87,8 @@ impl Exchange {
         let mut config = config.clone();
         // Whoever is measuring waits for the answer.
         config.set("timeout", "10")?;
+        // Hub and peers must be served while we wait on the launcher.
+        config.set("thread", "yes")?;
         let hub = (self.rank == 0).then(|| {
             let names: Vec<_> = members.iter().map(|rank| hosts[*rank as usize].as_str()).collect();
             let layout = Layout::blocks(HostList::parse(&names.join(","))?, members.len() as u32)?;

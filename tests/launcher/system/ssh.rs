@@ -72,6 +72,21 @@ fn a_host_that_cannot_be_used_is_named_with_the_reason_that_ssh_gave() {
 }
 
 #[test]
+fn a_host_that_cannot_connect_back_is_named_and_its_agent_goes_with_the_job() {
+    let cluster = cluster();
+    let rule = format!("ip saddr {} ct state new drop", cluster.address("n2"));
+    cluster
+        .on("head", &format!("nft 'table inet wall {{ chain in {{ type filter hook input priority 0; {rule}; }}; }}'"));
+    let mut job = cluster.start("exec rollcall run --stall-notice 5 -H n2 true");
+    job.await_that("it says why it waits", |outcome| outcome.stderr.contains("still waiting for n2"));
+    let agents =
+        cluster.on("n2", "ss --no-header --tcp --processes state syn-sent | grep -oP 'pid=\\K[0-9]+' | sort -u");
+    job.signal(nix::sys::signal::Signal::SIGTERM);
+    job.wait().exits(143).says(&["n2", "not connected back", "firewall"]);
+    assert_eq!(cluster.run(&format!("ps -o stat= -p {} | grep -v Z", agents.parse::<u32>().unwrap())).stdout, "");
+}
+
+#[test]
 fn ranks_go_when_the_launcher_is_killed() {
     let cluster = cluster();
     let mut job = cluster.start("exec rollcall run -H n1:2,n2 sh -c 'sleep 1000 & echo $$ $! $PPID; wait'");

@@ -42,6 +42,7 @@ pub struct Crew(Sender<Event>);
 
 enum Event {
     Command(Command),
+    Registered(Box<rollcall::Result<Node>>),
     Node(rollcall::Result<NodeEvent>),
     Exited(Rank, Exit),
     InputTaken,
@@ -110,7 +111,7 @@ impl Foreman<'_> {
         if order.style.binding != Binding::None {
             config.await_starts();
         }
-        let node = Node::new(&config, &order.contact, order.index)?;
+        let Some(node) = self.register(config, order)? else { return Ok(()) };
         let finished = AtomicBool::new(false);
         std::thread::scope(|scope| {
             let (node, finished, sender) = (&node, &finished, self.sender.clone());
@@ -132,6 +133,26 @@ impl Foreman<'_> {
             self.step(&node);
         }
         Ok(if self.stopping { Ok(()) } else { left }?)
+    }
+
+    /// Makes the node, unless we are stopped while the hub is still out of reach.
+    fn register(&self, config: Config, order: &Order) -> Result<Option<Node>> {
+        let (sender, contact, index) = (self.sender.clone(), order.contact.clone(), order.index);
+        background(move || _ = sender.send(Event::Registered(Box::new(Node::new(&config, &contact, index)))))?;
+        let (mut early, mut patience) = (Vec::new(), Duration::MAX);
+        while let Ok(event) = self.events.recv_timeout(patience) {
+            match event {
+                // Dropping a node removes its files.
+                Event::Registered(_) if patience == GRACE => break,
+                Event::Registered(node) => {
+                    early.into_iter().for_each(|event| _ = self.sender.send(event));
+                    return Ok(Some((*node)?));
+                }
+                Event::Command(Command::Stop) => patience = GRACE,
+                other => early.push(other),
+            }
+        }
+        Ok(None)
     }
 
     /// Returns when the last rank has exited.
@@ -246,7 +267,7 @@ impl Foreman<'_> {
                 true => self.stop(),
                 false => self.give_up(status, message),
             },
-            Ok(Event::Node(Ok(NodeEvent::Finished))) => {}
+            Ok(Event::Registered(_) | Event::Node(Ok(NodeEvent::Finished))) => {}
             Ok(Event::Node(Err(error))) => self.trouble(&error.into()),
             Ok(Event::OutputEnded(outcome)) => {
                 self.forwarding = false;

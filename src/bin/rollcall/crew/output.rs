@@ -4,8 +4,10 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::fcntl::{FcntlArg, OFlag, fcntl, open};
+use nix::pty::{posix_openpt, ptsname_r, unlockpt};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::stat::Mode;
 use nix::sys::termios::{OutputFlags, SetArg, tcgetattr, tcsetattr};
 use nix::unistd::{pipe2, read};
 use rollcall::Rank;
@@ -37,6 +39,7 @@ impl Source {
         // C's stdio holds output back unless it sees a terminal. Terminals can run out, and then a pipe will do.
         let terminal = (style.terminal && stream == Stream::Output).then(terminal).and_then(Result::ok);
         let (descriptor, writer) = terminal.map_or_else(|| pipe2(OFlag::O_CLOEXEC), Ok)?;
+        let other_end = if style.prompts { b'\r' } else { b'\n' };
         let tag = match (style.tags, stream) {
             (Tags::None, _) => String::new(),
             (Tags::Hydra, _) => format!("[{rank}] "),
@@ -44,23 +47,32 @@ impl Source {
             (Tags::OpenMpi, Stream::Error) => format!("[{},{rank}]<stderr>:", style.namespace),
         };
         Ok((
-            Self { descriptor, lines: Lines { stream, tag, held: Vec::new(), mid_line: false }, enlarged: false },
+            Self {
+                descriptor,
+                lines: Lines { stream, tag, other_end, held: Vec::new(), mid_line: false },
+                enlarged: false,
+            },
             writer,
         ))
     }
 }
 
 fn terminal() -> nix::Result<(OwnedFd, OwnedFd)> {
-    let ends = nix::pty::openpty(None, None)?;
-    let mut modes = tcgetattr(&ends.slave)?;
+    let flags = OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
+    let ours = posix_openpt(flags)?;
+    unlockpt(&ours)?;
+    let theirs = open(ptsname_r(&ours)?.as_str(), flags, Mode::empty())?;
+    let mut modes = tcgetattr(&theirs)?;
     modes.output_flags.remove(OutputFlags::OPOST);
-    tcsetattr(&ends.slave, SetArg::TCSANOW, &modes)?;
-    Ok((ends.master, ends.slave))
+    tcsetattr(&theirs, SetArg::TCSANOW, &modes)?;
+    Ok((ours.into(), theirs))
 }
 
 struct Lines {
     stream: Stream,
     tag: String,
+    /// What ends a line besides a newline. A progress bar ends its lines with a carriage return.
+    other_end: u8,
     /// The start of a line whose end has not come.
     held: Vec<u8>,
     /// Whether the start of the current line, with its tag, has been passed on.
@@ -69,7 +81,7 @@ struct Lines {
 
 impl Lines {
     fn take(&mut self, text: &[u8], sink: Sink) -> io::Result<()> {
-        let whole = match memchr::memrchr(b'\n', text) {
+        let whole = match memchr::memrchr2(b'\n', self.other_end, text) {
             Some(last) => last + 1,
             // Once a line has been broken, holding the rest of it back gains nothing.
             None if self.mid_line || self.held.len() + text.len() > LONGEST_LINE => text.len(),

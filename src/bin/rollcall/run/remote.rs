@@ -160,7 +160,10 @@ fn next_line(reader: &mut impl BufRead) -> Option<String> {
 }
 
 fn pass_on(line: &str) {
-    let _ = console::write(Stream::Error, &[line.as_bytes(), b"\n"]);
+    // srun says this of our --cpu-bind=none, at sites that bind nothing anyway.
+    if !line.ends_with("lacks support for cpu binding") {
+        let _ = console::write(Stream::Error, &[line.as_bytes(), b"\n"]);
+    }
 }
 
 /// Until the agent has greeted, what ssh says is kept as the reason why it may never.

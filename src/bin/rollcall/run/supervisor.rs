@@ -13,7 +13,7 @@ use nix::sys::signal::{Signal, raise};
 use rollcall::{Exit, Hub, HubEvent, Launch, Spawn};
 
 use super::plan::{Placed, Plan};
-use super::remote::Remote;
+use super::remote::{Reach, Remote};
 use crate::console::{self, Stream};
 use crate::crew::{Command, Crew, Input, Order, Report};
 use crate::{background, signals};
@@ -39,6 +39,8 @@ enum Event {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Timer {
     TimeLimit,
+    /// A host is slow to start.
+    Notice,
     /// An agent has not answered.
     Connect,
     /// The ranks did not end when a signal asked them to.
@@ -63,6 +65,10 @@ struct Member {
 }
 
 impl Member {
+    fn is_silent(&self) -> bool {
+        matches!(&self.handle, Handle::Remote(remote) if !remote.has_greeted())
+    }
+
     fn command(&self, command: Command) {
         match &self.handle {
             Handle::Local(crew) => crew.command(command),
@@ -203,6 +209,7 @@ impl Supervisor {
             true => Handle::Local(Crew::start(order, console::write, report)?),
             false => Handle::Remote(Remote::start(&self.plan.reach, host, order, report)?),
         };
+        self.set_timer(Timer::Notice, self.plan.config.settings().stall_notice);
         self.set_timer(Timer::Connect, self.plan.config.settings().timeout);
         self.crews.insert(number, Member { host: host.into(), ranks, handle, started: false });
         self.crews_started += 1;
@@ -295,10 +302,9 @@ impl Supervisor {
         self.timers.remove(&timer);
         match timer {
             Timer::TimeLimit => self.end(TIMED_OUT, "the job reached its time limit (--timeout)"),
+            Timer::Notice => self.name_the_slow(),
             Timer::Connect => {
-                let is_silent =
-                    |crew: &&Member| matches!(&crew.handle, Handle::Remote(remote) if !remote.has_greeted());
-                if let Some(crew) = self.crews.values().find(is_silent) {
+                if let Some(crew) = self.crews.values().find(|crew| crew.is_silent()) {
                     self.end(1, &format!("{}: the launch agent did not answer in time (--node-timeout)", crew.host));
                 }
             }
@@ -315,6 +321,21 @@ impl Supervisor {
             Timer::Progress => self.show_progress(),
             Timer::Suspend => _ = raise(Signal::SIGSTOP),
         }
+    }
+
+    /// The hub speaks up only for ranks that are waited for, and cannot know how far a host has come.
+    fn name_the_slow(&self) {
+        let mut slow = self.crews.values().filter(|crew| !crew.started && matches!(crew.handle, Handle::Remote(_)));
+        let Some(first) = slow.next().filter(|_| self.verdict.is_none()) else { return };
+        let cause = match first.is_silent() {
+            true => "its launch agent has not answered",
+            false => "it has not connected back to this machine; check the firewall, --interfaces and --ports",
+        };
+        let others = match slow.count() {
+            0 => String::new(),
+            count => format!(" (and {count} more)"),
+        };
+        self.say(&format!("still waiting for {}{others}: {cause}", first.host));
     }
 
     fn show_progress(&mut self) {
@@ -336,14 +357,15 @@ impl Supervisor {
         self.queue.clear();
         self.tell_all(&Command::Stop);
         self.hub.end(status, message);
-        self.abandon(|remote| !remote.has_greeted());
+        // ssh may wait long for a dead host. srun is prompt, and would leave its step behind if it were killed.
+        self.abandon(|crew| crew.is_silent() && matches!(self.plan.reach, Reach::Shell(_)));
         self.set_timer(Timer::Abandon, PATIENCE);
     }
 
-    fn abandon(&self, which: impl Fn(&Remote) -> bool) {
+    fn abandon(&self, which: impl Fn(&Member) -> bool) {
         for crew in self.crews.values() {
             match &crew.handle {
-                Handle::Remote(remote) if which(remote) => remote.abandon(),
+                Handle::Remote(remote) if which(crew) => remote.abandon(),
                 _ => {}
             }
         }
