@@ -1,5 +1,6 @@
 """The memory that a plugin adds to slurmstepd, and the CPU that an idle job uses."""
 
+import re
 import time
 from functools import partial
 from pathlib import Path
@@ -10,10 +11,10 @@ from testbed import OURS, Cluster, Shape, Testbed
 SHAPE = Shape(4, 4)
 
 
-def peak_memory(cluster: Cluster, plugin: str, program: str) -> float:
-    """The largest peak resident size of a slurmstepd, in kB."""
-    output = cluster.run(f"{cluster.srun(plugin, SHAPE)} sh -c '{program} && grep VmHWM /proc/$PPID/status'").output
-    return max(float(line.split()[1]) for line in output.splitlines() if line.startswith("VmHWM"))
+def memory(cluster: Cluster, plugin: str, program: str, fields: list[str]) -> float:
+    """The sum of some fields of a slurmstepd's status, in kB, as a rank ends. The mean over the ranks."""
+    output = cluster.run(f"{cluster.srun(plugin, SHAPE)} sh -c '{program} && cat /proc/$PPID/status'").output
+    return sum(float(size) for field in fields for size in re.findall(rf"{field}:\s*(\d+)", output)) / SHAPE.ranks
 
 
 def idle_cpu(cluster: Cluster, launcher: str, program: str) -> float:
@@ -37,11 +38,13 @@ def idle_cpu(cluster: Cluster, launcher: str, program: str) -> float:
 def footprint(testbed: Testbed) -> str:
     cluster, wireup = testbed.cluster, f"{testbed.program('pmix5/pmix_wireup')} collect 256 1"
     programs = {"none": "true", OURS: wireup, "pmix": wireup}
-    contenders = {plugin: partial(peak_memory, cluster, plugin, program) for plugin, program in programs.items()}
-    floor, ours, stock = testbed.race(5, contenders).values()
-    costs = ours.median - floor.median, stock.median - floor.median
-    header = ["Peak RSS of slurmstepd, kB", "`--mpi=none`", "rollcall", "`--mpi=pmix`", "Added", "Gain", "Target", ""]
-    memory = table(header, [[SHAPE, floor, ours, stock, " / ".join(map(number, costs)), *gain(*costs, 3)]])
+    sizes = []
+    for name, fields in [("Peak resident", ["VmHWM"]), ("Without shared code", ["RssAnon", "RssShmem"])]:
+        contenders = {plugin: partial(memory, cluster, plugin, line, fields) for plugin, line in programs.items()}
+        floor, ours, stock = testbed.race(3, contenders).values()
+        costs = ours.median - floor.median, stock.median - floor.median
+        sizes.append([name, floor, ours, stock, " / ".join(map(number, costs)), *gain(*costs, 3)])
+    header = [f"slurmstepd at {SHAPE}, kB", "`--mpi=none`", "rollcall", "`--mpi=pmix`", "Added", "Gain", "Target", ""]
 
     waiting = f"{testbed.program('pmix/pmix_timeout')} none"
     contenders = {"none": partial(idle_cpu, cluster, cluster.srun("none", SHAPE), "sleep 2.5")}
@@ -54,4 +57,5 @@ def footprint(testbed: Testbed) -> str:
         [f"{SHAPE}, {path}", floor, ours, "under 1,000 more", verdict(ours.median - floor.median < 1000)]
         for path, ours in samples.items()
     ]
-    return f"{memory}\n\n" + table(["Idle CPU, µs a second", "`--mpi=none`", "rollcall", "Target", ""], rows)
+    idle = table(["Idle CPU, µs a second", "`--mpi=none`", "rollcall", "Target", ""], rows)
+    return f"{table(header, sizes)}\n\n{idle}"

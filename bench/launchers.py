@@ -1,6 +1,6 @@
 """`rollcall run` on one machine, against the MPI libraries' own launchers."""
 
-from measure import gain, table
+from measure import Sample, gain, table
 from testbed import CLIENTS, Testbed
 
 RIVALS = {
@@ -30,13 +30,19 @@ def launch(testbed: Testbed) -> str:
 
 
 def output(testbed: Testbed) -> str:
-    cluster, share = testbed.cluster, 250_000_000
-    cluster.run(f"head -c {share} <(yes {'x' * 79}) >/tmp/lines")
+    cluster = testbed.cluster
     launchers = {"rollcall": rollcall(testbed), **RIVALS}
-    lines = {name: f"{launcher} -n 4 cat /tmp/lines | wc -c" for name, launcher in launchers.items()}
-    ours, *others = testbed.race(
-        3, {name: cluster.elapsed(line, str(4 * share)) for name, line in lines.items()}
-    ).values()
+
+    def forward(size: int, runs: int, names: list[str]) -> dict[str, Sample]:
+        cluster.run(f"head -c {size // 4} <(yes {'x' * 79}) >/tmp/lines")
+        lines = {name: f"{launchers[name]} -n 4 cat /tmp/lines | wc -c" for name in names}
+        return testbed.race(runs, {name: cluster.elapsed(line, str(size)) for name, line in lines.items()})
+
+    # Only the fastest rival gets the whole gigabyte, which takes the slowest most of a minute.
+    heat = forward(40_000_000, 3, list(launchers))
+    best = min(RIVALS, key=lambda name: heat[name].median)
+    final = forward(1_000_000_000, 5, ["rollcall", best])
     cluster.run("rm /tmp/lines")
-    row = ["1 GB from 4 ranks", ours, *others, *gain(ours.median, min(other.median for other in others), 1)]
-    return table(["Forwarding, ms", *launchers, "Gain", "Target", ""], [row])
+    judged = gain(final["rollcall"].median, final[best].median, 1)
+    rows = [["40 MB", *heat.values(), "", "", ""], ["1 GB", *(final.get(name, "") for name in launchers), *judged]]
+    return table(["From 4 ranks, ms", *launchers, "Gain", "Target", ""], rows)

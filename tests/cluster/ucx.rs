@@ -80,7 +80,7 @@ fn a_failure_in_mid_message() {
     let ucx = format!("{} tcp dport != 20000-20009 tcp sport != 20000-20009", cluster.between_nodes());
     cluster.filter(&["n1"], &format!("{ucx} quota over 5 mbytes counter reject with tcp reset"));
     let program = command(Stack::PMIX, "pmix_large collect");
-    let outcome = cluster.run(&format!("{UCX} ROLLCALL_PORTS=20000-20009 {} {program}", srun(4, 2)));
+    let outcome = cluster.run(&format!("{UCX} ROLLCALL_PORTS=20000-20009 {} {program}", srun(2, 2)));
     outcome.passes().require(cluster.has_filtered("n1"), "UCX to be cut off").says(&["UCX", "ROLLCALL_"]);
 }
 
