@@ -44,5 +44,8 @@ def output(testbed: Testbed) -> str:
     final = forward(1_000_000_000, 5, ["rollcall", best])
     cluster.run("rm /tmp/lines")
     judged = gain(final["rollcall"].median, final[best].median, 1)
-    rows = [["40 MB", *heat.values(), "", "", ""], ["1 GB", *(final.get(name, "") for name in launchers), *judged]]
+    rows: list[list[object]] = [
+        ["40 MB", *heat.values(), "", "", ""],
+        ["1 GB", *(final.get(name, "") for name in launchers), *judged],
+    ]
     return table(["From 4 ranks, ms", *launchers, "Gain", "Target", ""], rows)
