@@ -54,7 +54,7 @@ impl Folder {
     fn command(&self, program: impl AsRef<Path>, transport: &str) -> Command {
         let mut command = Command::new(program.as_ref());
         command.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("LD_LIBRARY_PATH", self.0.path());
-        command.envs([("ROLLCALL_TRANSPORT", transport), ("ROLLCALL_INTERFACES", "lo")]);
+        command.env("HOME", self.0.path()).envs([("ROLLCALL_TRANSPORT", transport), ("ROLLCALL_INTERFACES", "lo")]);
         command.envs([("UCX_TLS", "tcp,self"), ("UCX_NET_DEVICES", "lo")]);
         command
     }
