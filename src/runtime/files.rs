@@ -1,12 +1,11 @@
 //! The job's files. Users choose their paths, so root touches them only with the user's rights.
 
 use std::collections::BTreeSet;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use nix::sys::prctl;
-use nix::unistd::{Gid, Uid, User, geteuid, getgroups, setfsgid, setfsuid};
+use nix::unistd::{Gid, Uid, User, geteuid, getgroups, mkdtemp, setfsgid, setfsuid};
 
 use crate::job::call::{Cleanup, Sweep};
 use crate::job::error::Result;
@@ -61,9 +60,8 @@ fn set_thread_groups(groups: &[Gid]) -> io::Result<()> {
 
 /// Makes a private directory for one node of a job.
 pub fn make_directory(user: Option<u32>, parent: Option<&Path>) -> io::Result<PathBuf> {
-    let mut builder = tempfile::Builder::new();
-    builder.prefix("rollcall.").permissions(fs::Permissions::from_mode(0o700));
-    as_user(user, || Ok(builder.tempdir_in(parent.unwrap_or("/tmp".as_ref()))?.keep()))
+    // Not the crate tempfile: its names cost a host's main thread a block that Valgrind reports as lost.
+    as_user(user, || Ok(mkdtemp(&parent.unwrap_or("/tmp".as_ref()).join("rollcall.XXXXXX"))?))
 }
 
 /// Removes what ranks asked to have removed, and then the job's directory. What is gone already, or
