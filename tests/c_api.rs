@@ -168,7 +168,10 @@ mod system {
 
     #[test]
     fn the_c_tests_pass_over_ucx() {
-        C_TESTS.into_iter().for_each(|name| passes(name, "ucx"));
+        let folder = Folder::new();
+        for name in C_TESTS {
+            run(folder.command(folder.c_test(name), "ucx").args((name == "daemon").then_some("300"))).exits(0);
+        }
     }
 
     fn clean_under_valgrind(transport: &str) {

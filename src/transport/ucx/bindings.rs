@@ -477,7 +477,10 @@ pub struct Api {
         param: *const ucp_request_param_t,
     ) -> ucs_status_ptr_t,
     pub ucp_am_data_release: unsafe extern "C" fn(worker: ucp_worker_h, data: *mut ::std::os::raw::c_void),
+    pub ucp_request_check_status: unsafe extern "C" fn(request: *mut ::std::os::raw::c_void) -> ucs_status_t,
     pub ucp_request_free: unsafe extern "C" fn(request: *mut ::std::os::raw::c_void),
+    pub ucp_worker_flush_nbx:
+        unsafe extern "C" fn(worker: ucp_worker_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t,
 }
 impl Api {
     pub unsafe fn new<P>(path: P) -> Result<Self, ::libloading::Error>
@@ -514,7 +517,9 @@ impl Api {
             unsafe { __library.get(b"ucp_worker_set_am_recv_handler\0") }.map(|sym| *sym)?;
         let ucp_am_send_nbx = unsafe { __library.get(b"ucp_am_send_nbx\0") }.map(|sym| *sym)?;
         let ucp_am_data_release = unsafe { __library.get(b"ucp_am_data_release\0") }.map(|sym| *sym)?;
+        let ucp_request_check_status = unsafe { __library.get(b"ucp_request_check_status\0") }.map(|sym| *sym)?;
         let ucp_request_free = unsafe { __library.get(b"ucp_request_free\0") }.map(|sym| *sym)?;
+        let ucp_worker_flush_nbx = unsafe { __library.get(b"ucp_worker_flush_nbx\0") }.map(|sym| *sym)?;
         Ok(Api {
             __library,
             ucs_status_string,
@@ -537,7 +542,9 @@ impl Api {
             ucp_worker_set_am_recv_handler,
             ucp_am_send_nbx,
             ucp_am_data_release,
+            ucp_request_check_status,
             ucp_request_free,
+            ucp_worker_flush_nbx,
         })
     }
     pub unsafe fn ucs_status_string(&self, status: ucs_status_t) -> *const ::std::os::raw::c_char {
@@ -645,7 +652,17 @@ impl Api {
     pub unsafe fn ucp_am_data_release(&self, worker: ucp_worker_h, data: *mut ::std::os::raw::c_void) {
         unsafe { (self.ucp_am_data_release)(worker, data) }
     }
+    pub unsafe fn ucp_request_check_status(&self, request: *mut ::std::os::raw::c_void) -> ucs_status_t {
+        unsafe { (self.ucp_request_check_status)(request) }
+    }
     pub unsafe fn ucp_request_free(&self, request: *mut ::std::os::raw::c_void) {
         unsafe { (self.ucp_request_free)(request) }
+    }
+    pub unsafe fn ucp_worker_flush_nbx(
+        &self,
+        worker: ucp_worker_h,
+        param: *const ucp_request_param_t,
+    ) -> ucs_status_ptr_t {
+        unsafe { (self.ucp_worker_flush_nbx)(worker, param) }
     }
 }

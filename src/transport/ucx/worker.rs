@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ffi::{CStr, CString, c_void};
 use std::os::fd::RawFd;
 use std::ptr::null_mut;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
@@ -17,6 +18,8 @@ use crate::job::settings::Settings;
 /// The size of a message's header.
 pub const HEADER: usize = 16;
 const MESSAGE_ID: u32 = 0;
+/// How long a worker that is stopping waits for its sends to leave.
+const FLUSH_LIMIT: Duration = Duration::from_millis(250);
 
 /// What UCX's callbacks leave for us. They run only inside our own calls.
 #[derive(Default)]
@@ -226,6 +229,27 @@ impl Worker {
         }
     }
 
+    /// Makes progress until no send is pending, UCX's own included.
+    fn flush(&mut self) {
+        let began = Instant::now();
+        // A peer's request may arrive during one flush, so only one that has nothing to do counts.
+        while began.elapsed() < FLUSH_LIMIT {
+            // SAFETY: the worker is alive, and a request is used only until it is freed.
+            unsafe {
+                let request = self.api.ucp_worker_flush_nbx(self.worker, &ucp_request_param_t::default());
+                if status_of(request).is_some() {
+                    return;
+                }
+                while self.api.ucp_request_check_status(request) == UCS_INPROGRESS && began.elapsed() < FLUSH_LIMIT {
+                    if self.progress(|_| {}) {
+                        std::thread::sleep(Duration::from_micros(100));
+                    }
+                }
+                self.api.ucp_request_free(request);
+            }
+        }
+    }
+
     fn mailbox(&self) -> *mut c_void {
         (&raw const *self.mailbox).cast_mut().cast()
     }
@@ -242,10 +266,13 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        std::mem::take(&mut self.endpoints).into_values().for_each(|endpoint| self.close(endpoint));
         if !self.worker.is_null() {
+            // UCX 1.13 aborts the process if it has to cancel its own reply to a peer's first message.
+            self.flush();
+            std::mem::take(&mut self.endpoints).into_values().for_each(|endpoint| self.close(endpoint));
             // Lets cancelled sends give their parcels back.
             (0..100).any(|_| self.progress(|_| {}));
+            self.flush();
             // SAFETY: nothing uses the worker after this.
             unsafe { self.api.ucp_worker_destroy(self.worker) };
         }
