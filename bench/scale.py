@@ -30,7 +30,7 @@ GROWTH = {
     "messages": "Messages",
     "bytes": "Bytes",
     "links_per_node": "Links per node",
-    "model_us": "Fence in the model, µs",
+    "model_us": "Start-up in the model, µs",
     "node_cpu_us": "CPU of a node, µs",
     "node_kb": "Memory of a node, kB",
     "hub_cpu_us": "CPU of the hub, µs",

@@ -11,8 +11,8 @@ use crate::support::{Cluster, Job, Outcome, Stack, await_that};
 cases! {
     [
         connections_reset, connections_reset_in_mid_message, a_node_unreachable_for_a_while, a_firewall_that_drops,
-        a_firewall_that_rejects, a_one_way_firewall, one_address_on_every_host, a_late_node, strangers_on_every_port,
-        a_crowd_of_steps,
+        a_firewall_that_rejects, a_one_way_firewall, a_node_behind_nat, one_address_on_every_host, a_late_node,
+        strangers_on_every_port, a_crowd_of_steps,
     ] for
     tcp = "ROLLCALL_TRANSPORT=tcp",
     // Over TCP, so that the faults reach it.
@@ -52,6 +52,30 @@ fn connections_reset_in_mid_message(preference: &str) {
     assert!(cluster.reset_connections("n1", &NODES) > 0);
     cluster.unfilter(&["n1"]);
     job.wait().passes();
+}
+
+#[test]
+fn a_gigabyte_through_resets_takes_little_more_memory_than_the_data() {
+    // Four nodes each get three other nodes' values, and must hold those and their own.
+    const VALUE: usize = 84_000_000;
+    let cluster = new_cluster();
+    let program = command(Stack::PMIX, &format!("pmix_wireup collect {VALUE} 1"));
+    let measured = format!("sh -c 'echo $PPID >daemon.$PMIX_RANK; {program} && grep VmHWM /proc/$PPID/status'");
+    cluster.filter(&["n3"], &format!("{} quota over 10 mbytes counter", cluster.between_nodes()));
+    let mut job = cluster.start(&format!("ROLLCALL_COLLECT_BUDGET=1G {} {measured}", srun(4, 1)));
+    job.await_that("the values flow", |_| cluster.has_filtered("n3"));
+    let mut resets = 0;
+    for host in NODES {
+        // The third node is a slow reader.
+        cluster.on("n3", "kill -STOP $(<daemon.2)");
+        resets += cluster.reset_connections(host, &NODES);
+        cluster.on("n3", "sleep 0.3; kill -CONT $(<daemon.2)");
+    }
+    let outcome = job.wait();
+    outcome.passes().require(resets > 0, "resets");
+    let peaks = outcome.stdout.lines().filter_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
+    let within = peaks.filter(|peak| peak.trim().parse::<usize>().unwrap() * 1024 <= 4 * VALUE * 3 / 2 + (32 << 20));
+    outcome.require(within.count() == 4, "each node within 1.5 times the data and 32 MB");
 }
 
 #[test]
@@ -98,6 +122,15 @@ fn a_firewall_that_rejects(preference: &str) {
 fn a_one_way_firewall(preference: &str) {
     let outcome = behind_firewall(preference, &["n3"], |_| "counter drop".into());
     outcome.require(outcome.links("relay") == 0, "n3 to dial back");
+}
+
+fn a_node_behind_nat(preference: &str) {
+    let outcome = behind_firewall(preference, &["n3"], |cluster| {
+        let translate = "chain out { type nat hook postrouting priority 100; oif eth0 snat to 10.77.9.9; }";
+        cluster.on("n3", &format!("ip address add 10.77.9.9/32 dev lo && nft 'table ip nat {{ {translate}; }}'"));
+        "counter reject".into()
+    });
+    outcome.require(outcome.links("relay") == 0, "n3 to dial out");
 }
 
 fn one_address_on_every_host(preference: &str) {
