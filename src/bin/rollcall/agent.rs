@@ -65,6 +65,7 @@ fn forward(stream: Stream, text: &[&[u8]]) -> io::Result<()> {
 pub fn serve() -> Result<i32> {
     console::write(Stream::Output, &[format!("{GREETING}{VERSION}\n").as_bytes()])?;
     let order: Order = receive(&mut io::stdin()).context("the launcher sent no order")?;
+    crate::crew::make_room_for_ranks();
     let (signal_sender, signals) = mpsc::channel();
     crate::signals::catch(move |signal| _ = signal_sender.send(signal))?;
     // Reports queue here, so that a slow reader of the output never keeps the crew from killing its ranks.

@@ -7,6 +7,8 @@ use crate::commands_of;
 use crate::support::{self, Cluster, Stack, stage};
 
 const TREE: &str = env!("CARGO_MANIFEST_DIR");
+/// Dependencies stay built between runs. Cargo would take our own crate for unchanged too, wherever it came from.
+const CLEAN: &str = "rm -rf target/release/.fingerprint/rollcall-pmix-* target/package";
 
 struct Site {
     cluster: Cluster,
@@ -113,7 +115,7 @@ fn cargo_installs_a_working_command_from_git_and_from_the_package() {
         // Outside the namespaces, where the registry is, and unoptimised, which takes a fraction of the time.
         let mut command = Command::new("bash");
         command
-            .args(["-c", &format!("{prelude}\n{script}")])
+            .args(["-c", &format!("{prelude}\n{CLEAN}\n{script}")])
             .current_dir(&source)
             .env("URL", format!("file://{}", source.display()));
         command.env("CARGO_HOME", &home).env("CARGO_INSTALL_ROOT", site.cluster.file(root));
@@ -127,7 +129,8 @@ fn cargo_installs_a_working_command_from_git_and_from_the_package() {
             std::os::unix::fs::symlink(stage().join("target"), source.join("target")).unwrap();
         }
         let output = command.output().unwrap();
-        assert!(output.status.success(), "{script}\n{}", String::from_utf8_lossy(&output.stderr));
+        let log = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success() && log.contains("Compiling rollcall-pmix"), "{script}\n{log}");
         site.runs_an_mpi_job(&format!("{}/bin/rollcall", site.cluster.file(root).display()));
     }
 }

@@ -26,7 +26,7 @@ use rollcall::{Config, Exit, Node, NodeEvent, Rank};
 pub use self::binding::{Binding, cpus};
 pub use self::order::{Command, Input, Order, Report, Style, Tags, Task, Variables};
 use self::output::{Sink, Source};
-pub use self::process::raise_file_limit;
+pub use self::process::make_room_for_ranks;
 use self::process::{Image, Tether};
 pub use self::program::Program;
 use self::program::Unrunnable;
@@ -52,7 +52,6 @@ enum Event {
 impl Crew {
     /// Carries out an order in the background. `report` must not block.
     pub fn start(order: Order, sink: Sink, report: impl Fn(Report) + Send + 'static) -> Result<Self> {
-        raise_file_limit();
         let (sender, events) = mpsc::channel();
         let crew = Self(sender.clone());
         background(move || {

@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::LazyLock;
 
 use nix::errno::Errno;
-use nix::fcntl::OFlag;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sched::{CloneFlags, CpuSet, sched_setaffinity};
 use nix::sys::resource::{Resource, getrlimit, rlim_t, setrlimit};
 use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
@@ -20,8 +20,14 @@ static USER_FILE_LIMITS: LazyLock<Option<(rlim_t, rlim_t)>> = LazyLock::new(|| {
 });
 
 /// Each rank costs us several descriptors. Ranks still get the limit that the user set.
-pub fn raise_file_limit() {
-    LazyLock::force(&USER_FILE_LIMITS);
+///
+/// Call it before any thread starts. Once there is one, the kernel takes milliseconds to grow the table of
+/// descriptors, so we have it grown now.
+pub fn make_room_for_ranks() {
+    let limit = USER_FILE_LIMITS.map_or(1024, |(_, hard)| hard.min(4096));
+    if let Ok(copy) = fcntl(std::io::stderr(), FcntlArg::F_DUPFD_CLOEXEC(limit as RawFd - 1)) {
+        let _ = nix::unistd::close(copy);
+    }
 }
 
 /// A process that is about to start.

@@ -103,10 +103,10 @@ struct Supervisor {
 
 /// Runs the job to its end, and returns its exit status.
 pub fn supervise(plan: Plan, first: &Placed, time_limit: Option<Duration>) -> Result<i32> {
+    crate::crew::make_room_for_ranks();
     let (sender, events) = mpsc::channel();
     let signalled = sender.clone();
     signals::catch(move |signal| _ = signalled.send(Event::Signal(signal)))?;
-    crate::crew::raise_file_limit();
     let name = format!("rollcall-{}-{:08x}", std::process::id(), getrandom::u32()?);
     let launch = Launch { name, layout: first.layout.clone(), universe: plan.universe().max(first.layout.size()) };
     let hub = Arc::new(Hub::new(&plan.config, launch)?);
