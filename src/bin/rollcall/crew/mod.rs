@@ -13,6 +13,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, PipeWriter, Write};
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
@@ -39,6 +40,9 @@ const GRACE: Duration = Duration::from_secs(1);
 /// A handle on a running crew.
 #[derive(Clone)]
 pub struct Crew(Sender<Event>);
+
+/// A rank that has started, or why it has not.
+type Birth = (Rank, Result<(Pid, Tether)>);
 
 enum Event {
     Command(Command),
@@ -103,7 +107,8 @@ impl Foreman<'_> {
             // A rank that spins would hold the core that the rank it waits for needs.
             defaults.push(("OMPI_MCA_mpi_yield_when_idle".into(), "1".into()));
         }
-        let programs = order.tasks.iter().map(|(task, _)| Program::prepare(task, &order.inherited, &defaults));
+        let programs =
+            order.tasks.iter().map(|(task, _)| Program::prepare(task, &order.inherited, &defaults).map(Arc::new));
         let programs = programs.collect::<Result<Vec<_>>>()?;
         let mut config = Config::new();
         order.style.settings.iter().try_for_each(|(name, value)| config.set(name, value))?;
@@ -155,9 +160,17 @@ impl Foreman<'_> {
     }
 
     /// Returns when the last rank has exited.
-    fn oversee(&mut self, node: &Node, order: &Order, programs: &[Program], sink: Sink) -> Result<()> {
-        let mut sources = Vec::new();
-        if let Err(error) = self.start_ranks(node, order, programs, &mut sources) {
+    fn oversee(&mut self, node: &Node, order: &Order, programs: &[Arc<Program>], sink: Sink) -> Result<()> {
+        let (mut sources, (birth, births)) = (Vec::new(), mpsc::channel());
+        let mut outcome = self.start_ranks(node, order, programs, &mut sources, birth);
+        for (rank, started) in births {
+            outcome = outcome.and(started.and_then(|(pid, tether)| {
+                self.running.insert(rank, pid);
+                self.tethers.push(tether);
+                Ok(node.rank_started(rank, Some(pid.as_raw()), None)?)
+            }));
+        }
+        if let Err(error) = outcome {
             self.trouble(&error);
         }
         (self.report)(Report::Started);
@@ -165,59 +178,42 @@ impl Foreman<'_> {
         let (sender, prompts) = (self.sender.clone(), order.style.prompts);
         background(move || _ = sender.send(Event::OutputEnded(output::forward(sources, leave.into(), prompts, sink))))?;
         (self.output, self.forwarding) = (Some(output), true);
-        for (&rank, &pid) in &self.running {
-            let sender = self.sender.clone();
-            background(move || _ = sender.send(Event::Exited(rank, process::wait(pid))))?;
-        }
         while !self.running.is_empty() {
             self.step(node);
         }
         Ok(())
     }
 
+    /// Gives each rank a thread, so that they start side by side.
     fn start_ranks(
         &mut self,
         node: &Node,
         order: &Order,
-        programs: &[Program],
+        programs: &[Arc<Program>],
         sources: &mut Vec<Source>,
+        birth: Sender<Birth>,
     ) -> Result<()> {
         let places = order.style.binding.places()?;
-        let mut places = places.iter().cycle().skip(order.ranks_before);
-        let nothing = File::open("/dev/null")?;
-        let mut input = self.open_input(order.input)?;
+        let mut places = places.into_iter().cycle().skip(order.ranks_before);
+        let nothing = Arc::new(OwnedFd::from(File::open("/dev/null")?));
+        let mut input = self.open_input(order.input)?.map(Arc::new);
         let ranks = programs
             .iter()
             .zip(&order.tasks)
             .flat_map(|(program, (_, ranks))| ranks.iter().map(move |rank| (program, *rank)));
         for (program, rank) in ranks {
-            let explain = |error| explain(error, rank);
-            let (output, stdout) = Source::open(rank, Stream::Output, &order.style).map_err(explain)?;
-            let (errors, stderr) = Source::open(rank, Stream::Error, &order.style).map_err(explain)?;
-            let (stdin, mut own) = (input.take(), node.environment(rank)?.clone());
+            let [output, errors] = [Stream::Output, Stream::Error]
+                .map(|stream| Source::open(rank, stream, &order.style).map_err(|error| explain(error, rank)));
+            let ((output, stdout), (errors, stderr)) = (output?, errors?);
+            sources.extend([output, errors]);
+            let mut own = node.environment(rank)?.clone();
             if order.style.simulated {
                 program::separate_shared_memory(&mut own);
             }
-            let started = program.with_environment(&own, |environment| {
-                let image = Image {
-                    path: &program.path,
-                    arguments: &program.arguments,
-                    environment,
-                    directory: &program.directory,
-                    stdin: stdin.as_ref().map_or(nothing.as_fd(), AsFd::as_fd),
-                    stdout: stdout.as_fd(),
-                    stderr: stderr.as_fd(),
-                    keep: own.descriptor,
-                    cpus: places.next(),
-                };
-                image.start()
-            })?;
-            let pid =
-                started.map_err(|error| explain(error).context(format!("cannot run {:?}", program.arguments[0])))?;
-            self.running.insert(rank, pid);
-            sources.extend([output, errors]);
-            self.tethers.push(Tether::new(pid).map_err(explain)?);
-            node.rank_started(rank, Some(pid.as_raw()), None)?;
+            let stdin = input.take().unwrap_or_else(|| nothing.clone());
+            let image = Image { program: program.clone(), own, stdin, stdout, stderr, cpus: places.next() };
+            let (birth, sender) = (birth.clone(), self.sender.clone());
+            background(move || accompany(rank, image, birth, &sender))?;
         }
         Ok(())
     }
@@ -308,6 +304,16 @@ impl Foreman<'_> {
         self.tethers.clear();
         (self.output, self.deadline) = (None, None);
     }
+}
+
+/// Starts a rank, and waits for its end.
+fn accompany(rank: Rank, image: Image, birth: Sender<Birth>, events: &Sender<Event>) {
+    let name = image.program.arguments[0].clone();
+    let started = image.start().and_then(|pid| Ok((pid, Tether::new(pid)?)));
+    let pid = started.as_ref().ok().map(|(pid, _)| *pid);
+    let _ = birth.send((rank, started.map_err(|error| explain(error, rank).context(format!("cannot run {name:?}")))));
+    drop(birth);
+    pid.into_iter().for_each(|pid| _ = events.send(Event::Exited(rank, process::wait(pid))));
 }
 
 /// Drives the node, so that ranks are answered from the moment that they start.

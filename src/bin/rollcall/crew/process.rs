@@ -2,8 +2,8 @@
 
 use std::convert::Infallible;
 use std::ffi::{CStr, CString, c_char};
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::sync::LazyLock;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::sync::{Arc, LazyLock};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
@@ -11,7 +11,9 @@ use nix::sched::{CloneFlags, CpuSet, sched_setaffinity};
 use nix::sys::resource::{Resource, getrlimit, rlim_t, setrlimit};
 use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::unistd::{Pid, chdir, dup2_stderr, dup2_stdin, dup2_stdout, pipe2, setpgid};
-use rollcall::Exit;
+use rollcall::{Exit, RankEnvironment};
+
+use super::program::Program;
 
 /// The user's soft and hard limits on open files, read just before we raise our own.
 static USER_FILE_LIMITS: LazyLock<Option<(rlim_t, rlim_t)>> = LazyLock::new(|| {
@@ -31,26 +33,23 @@ pub fn make_room_for_ranks() {
 }
 
 /// A process that is about to start.
-pub struct Image<'a> {
-    pub path: &'a CStr,
-    pub arguments: &'a [CString],
-    pub environment: &'a [&'a CStr],
-    pub directory: &'a CStr,
-    pub stdin: BorrowedFd<'a>,
-    pub stdout: BorrowedFd<'a>,
-    pub stderr: BorrowedFd<'a>,
-    /// The only other descriptor that it inherits.
-    pub keep: RawFd,
-    pub cpus: Option<&'a CpuSet>,
+pub struct Image {
+    pub program: Arc<Program>,
+    pub own: RankEnvironment,
+    pub stdin: Arc<OwnedFd>,
+    pub stdout: OwnedFd,
+    pub stderr: OwnedFd,
+    pub cpus: Option<CpuSet>,
 }
 
-impl Image<'_> {
+impl Image {
     /// Starts it, leading a process group of its own. It dies with the calling thread.
     ///
     /// This is posix_spawn's method, which copies no memory, with the steps that posix_spawn lacks.
-    pub fn start(&self) -> nix::Result<Pid> {
-        let arguments = pointers(self.arguments.iter().map(CString::as_c_str));
-        let environment = pointers(self.environment.iter().copied());
+    pub fn start(self) -> nix::Result<Pid> {
+        let arguments = pointers(self.program.arguments.iter().map(CString::as_c_str));
+        let environment = self.program.environment(&self.own);
+        let environment = pointers(environment.iter().map(AsRef::as_ref));
         let file_limits = *USER_FILE_LIMITS;
         // For a script with no #! line, execvpe copies the argument pointers to the stack.
         let mut stack = vec![0; (64 << 10) + size_of_val(&arguments[..])];
@@ -79,24 +78,24 @@ impl Image<'_> {
         let this = Pid::from_raw(0);
         setpgid(this, this)?;
         nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
-        dup2_stdin(self.stdin)?;
-        dup2_stdout(self.stdout)?;
-        dup2_stderr(self.stderr)?;
-        chdir(self.directory)?;
-        self.cpus.map_or(Ok(()), |cpus| sched_setaffinity(this, cpus))?;
+        dup2_stdin(&*self.stdin)?;
+        dup2_stdout(&self.stdout)?;
+        dup2_stderr(&self.stderr)?;
+        chdir(&*self.program.directory)?;
+        self.cpus.map_or(Ok(()), |cpus| sched_setaffinity(this, &cpus))?;
         file_limits.map_or(Ok(()), |(soft, hard)| setrlimit(Resource::RLIMIT_NOFILE, soft, hard))?;
         // SAFETY: the child has its own descriptor table and signal actions. Both lists end in a null pointer, and
         // point at strings that outlive the call.
         unsafe {
             // UCX, and whoever started us, leave descriptors open across exec. Linux before 5.11 needs the loop.
             if libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) != 0 {
-                (3..self.stderr.as_raw_fd() + 256)
+                (3..self.stderr.as_raw_fd() + 1024)
                     .for_each(|number| _ = libc::fcntl(number, libc::F_SETFD, libc::FD_CLOEXEC));
             }
-            Errno::result(libc::fcntl(self.keep, libc::F_SETFD, 0))?;
+            Errno::result(libc::fcntl(self.own.descriptor, libc::F_SETFD, 0))?;
             signal(Signal::SIGPIPE, SigHandler::SigDfl)?;
             SigSet::empty().thread_set_mask()?;
-            libc::execvpe(self.path.as_ptr(), arguments.as_ptr(), environment.as_ptr());
+            libc::execvpe(self.program.path.as_ptr(), arguments.as_ptr(), environment.as_ptr());
         }
         Err(Errno::last())
     }

@@ -1,5 +1,6 @@
 //! A task made ready on this machine: its file found, and its environment put together.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -58,15 +59,14 @@ impl Program {
         })
     }
 
-    /// Calls `start` with the whole environment of one rank.
-    pub fn with_environment<T>(&self, rank: &RankEnvironment, start: impl FnOnce(&[&CStr]) -> T) -> Result<T> {
+    /// The whole environment of one rank.
+    pub fn environment(&self, rank: &RankEnvironment) -> Vec<Cow<'_, CStr>> {
         let defaults = rank.defaults.iter().filter(|(name, _)| !self.environment.contains_key(name.to_bytes()));
-        let own = defaults
-            .chain(&rank.variables)
-            .map(|(name, value)| Ok((name.to_bytes(), assignment(name.to_bytes(), value.to_bytes())?)));
-        let own: BTreeMap<_, _> = own.collect::<Result<_>>()?;
-        let shared = self.environment.iter().filter(|(name, _)| !own.contains_key(&name[..])).map(|(_, entry)| entry);
-        Ok(start(&shared.chain(own.values()).map(CString::as_c_str).collect::<Vec<_>>()))
+        let own: BTreeMap<_, _> =
+            defaults.chain(&rank.variables).map(|(name, value)| (name.to_bytes(), value)).collect();
+        let shared = self.environment.iter().filter(|(name, _)| !own.contains_key(&name[..]));
+        let own = own.iter().flat_map(|(name, value)| assignment(name, value.to_bytes()));
+        shared.map(|(_, entry)| entry.into()).chain(own.map(Cow::Owned)).collect()
     }
 }
 
