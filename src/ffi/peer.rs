@@ -148,14 +148,10 @@ pub unsafe extern "C" fn rollcall_peer_send(
     length: usize,
     timeout_ms: c_int,
 ) -> c_int {
-    // SAFETY: the data has that length.
     guard(|| {
-        peer_of(peer)?.send(
-            rank,
-            tag,
-            unsafe { array(data.cast(), length, limits::VALUE, "data") }?,
-            timeout(timeout_ms),
-        )
+        // SAFETY: the data has that length.
+        let data = unsafe { array(data.cast(), length, limits::VALUE, "data") }?;
+        peer_of(peer)?.send(rank, tag, data, timeout(timeout_ms))
     })
 }
 

@@ -20,7 +20,7 @@ use spawn::Parent;
 /// A step that is running. All of its components share it.
 pub struct Step {
     contact: Option<String>,
-    /// A spawned step has none: it belongs to its parent's hub.
+    /// None in a daemon, and in a spawned step, which belongs to its parent's hub.
     service: Option<Service>,
 }
 
@@ -63,7 +63,7 @@ impl Step {
         let hub = Hub::new(&config, Launch { name, layout: layout.clone(), universe })?;
         let contact = Some(hub.contact().to_owned());
         let ids = components.iter().map(|component| component.id).collect();
-        Ok(Self { contact, service: Some(Service::start(host, hub, config.settings(), ids, layout)?) })
+        Ok(Self { contact, service: Service::start(host, hub, config.settings(), ids, layout)? })
     }
 
     /// Called when all tasks have exited. Gives what the plugin's last hook returns to srun.

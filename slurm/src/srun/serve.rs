@@ -21,8 +21,7 @@ const LAST_WORDS: Duration = Duration::from_secs(2);
 pub struct Service {
     hub: Arc<Hub>,
     tasks_exited: Arc<AtomicBool>,
-    /// A daemon never calls the last hook, so there the thread is left to end by itself.
-    thread: Option<JoinHandle<Option<i32>>>,
+    thread: JoinHandle<Option<i32>>,
 }
 
 struct Server {
@@ -37,35 +36,34 @@ struct Server {
 }
 
 impl Service {
-    /// Serves a hub whose first namespace is these components, with this layout.
+    /// Serves a hub whose first namespace is these components, with this layout. A daemon never
+    /// calls the last hook, so there nothing is returned: the thread alone owns the hub, and ends by itself.
     pub fn start(
         host: &'static Host,
         hub: Hub,
         settings: &Settings,
         components: Vec<StepId>,
         layout: Layout,
-    ) -> Result<Self> {
+    ) -> Result<Option<Self>> {
         let (hub, tasks_exited) = (Arc::new(hub), Arc::new(AtomicBool::new(false)));
         let spawner = Spawner::new(hub.clone(), components[0].job(), layout);
         let server =
             Server { host, hub: hub.clone(), components, spawner, verdict: None, kill_at: None, finished: false };
-        let thread = if host.program == Program::Srun {
-            let exited = tasks_exited.clone();
-            let last_words = if settings.report || settings.trace.is_some() { LAST_WORDS } else { Duration::ZERO };
-            Some(host::thread("rollcall-hub", move || server.in_srun(&exited, last_words))?)
-        } else {
+        if host.program != Program::Srun {
             let patience = settings.timeout;
-            host::thread("rollcall-hub", move || server.in_daemon(patience))?;
-            None
-        };
-        Ok(Self { hub, tasks_exited, thread })
+            return host::thread("rollcall-hub", move || server.in_daemon(patience)).map(|_| None);
+        }
+        let exited = tasks_exited.clone();
+        let last_words = if settings.report || settings.trace.is_some() { LAST_WORDS } else { Duration::ZERO };
+        let thread = host::thread("rollcall-hub", move || server.in_srun(&exited, last_words))?;
+        Ok(Some(Self { hub, tasks_exited, thread }))
     }
 
     /// Waits for any spawned steps. Gives the job's status, unless srun's own should stand.
     pub fn finish(self) -> Option<i32> {
         self.tasks_exited.store(true, Ordering::Release);
         self.hub.wake();
-        self.thread?.join().unwrap_or(Some(1))
+        self.thread.join().unwrap_or(Some(1))
     }
 }
 
