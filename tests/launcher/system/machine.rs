@@ -10,6 +10,7 @@ fn mpi_stacks() -> Vec<Stack> {
 
 #[test]
 fn mpi_programs_run_on_one_node_and_on_simulated_ones_and_leave_nothing() {
+    const LEFT: &str = "find /tmp /dev/shm -mindepth 1";
     let cluster = Cluster::hosts(1);
     for stack in mpi_stacks() {
         let [hello, shared, appnum, abort] =
@@ -17,11 +18,14 @@ fn mpi_programs_run_on_one_node_and_on_simulated_ones_and_leave_nothing() {
         cluster.run(&format!("rollcall run -n 4 {shared} 4")).passes().says_nothing();
         cluster.run(&format!("rollcall run -n 6 --simulate-nodes 3 --report {hello} 6")).passes().used_only("tcp");
         cluster.run(&format!("rollcall run -n 1 {appnum} 3 0 : -n 2 {appnum} 3 1")).passes();
+        assert_eq!(cluster.on("head", LEFT), "");
         cluster.run(&format!("rollcall run -n 4 --simulate-nodes 2 {abort} 4 7")).exits(7).has_oks(1);
         cluster.run(&format!("rollcall run -n 2 {abort} 2 0")).passes();
+        // MPICH 5 tells no launcher of these, so an abort leaves them under Hydra too.
+        cluster.on("head", "rm -f /dev/shm/mpich_shm_*");
     }
     cluster.run(&format!("env -u UCX_TLS rollcall run -n 3 {} 3", Stack::MPICH.program("mpi_hello"))).passes();
-    assert_eq!(cluster.on("head", "find /tmp /dev/shm -mindepth 1 ! -name '*topology*'"), "");
+    assert_eq!(cluster.on("head", LEFT), "");
 }
 
 #[test]

@@ -96,7 +96,7 @@ fn ranks_go_when_the_launcher_is_killed() {
     await_that("ranks and agents are gone", || {
         cluster.run(&format!("ps -o stat= -p {processes} | grep -v Z")).stdout.is_empty()
     });
-    assert_eq!(cluster.on("n1", "find /tmp -mindepth 1 ! -name '*topology*'"), "");
+    assert_eq!(cluster.on("n1", "find /tmp -mindepth 1"), "");
 }
 
 #[test]
