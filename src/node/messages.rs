@@ -43,7 +43,8 @@ impl Node {
             )),
             Event::Lost(_, reason) => self.lose_hub(format!("{} lost its launcher ({reason})", self.name())),
             Event::Unreachable(_, reason) => self.lose_hub(format!(
-                "{} could not reach its launcher for {} s ({reason}); check the firewall, ROLLCALL_INTERFACES and ROLLCALL_PORTS",
+                "{} could not reach its launcher for {} s ({reason}); check the firewall, ROLLCALL_INTERFACES and \
+                 ROLLCALL_PORTS, or raise ROLLCALL_TIMEOUT",
                 self.name(),
                 self.settings.timeout.as_secs_f64()
             )),
