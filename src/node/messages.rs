@@ -18,8 +18,12 @@ use crate::message::{Timeline, ToHub, ToNode, ToPeer, decode, encode};
 impl Node {
     pub(super) fn link_event(&mut self, event: Event, now: Time) -> Result<()> {
         match event {
-            Event::Message(NodeId::HUB, bytes) => return decode(&bytes).and_then(|(message, payload)| self.hear_hub(message, payload, now)),
-            Event::Message(from, bytes) => return decode(&bytes).and_then(|(message, payload)| self.hear_peer(from, message, payload, now)),
+            Event::Message(NodeId::HUB, bytes) => {
+                return decode(&bytes).and_then(|(message, payload)| self.hear_hub(message, payload, now));
+            }
+            Event::Message(from, bytes) => {
+                return decode(&bytes).and_then(|(message, payload)| self.hear_peer(from, message, payload, now));
+            }
             Event::NeedCard(node) => self.tell_hub(&ToHub::Locate(node), now),
             Event::Relay(node, frame) => self.links.send(NodeId::HUB, encode(&ToHub::Relay(node), frame), now),
             Event::Fallback(peer, path, reason) => {

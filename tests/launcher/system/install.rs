@@ -17,10 +17,14 @@ struct Site {
 impl Site {
     /// `rollcall` is on no host's `PATH` until it is installed.
     fn new(cluster: Cluster) -> Self {
-        let copy = format!(
-            "tar -C '{TREE}' --exclude=./target --exclude=./.git --exclude=./fuzz -c . | tar -x --no-same-owner -C source"
-        );
-        cluster.on("head", &format!("mkdir source && {copy}"));
+        support::plugin();
+        // From outside, since the hosts cannot see a checkout in /tmp.
+        let copy = r#"mkdir source built; cp "$2"/{rollcall,librollcall.so,libmpi_pmix_rollcall.so} built
+            tar -C "$1" --exclude=./target --exclude=./.git --exclude=./fuzz -c . | tar -x --no-same-owner -C source"#;
+        let built = Path::new(env!("CARGO_BIN_EXE_rollcall")).parent().unwrap();
+        let mut command = Command::new("bash");
+        command.args(["-ec", copy, "copy", TREE]).arg(built).current_dir(cluster.file(""));
+        support::Job::start(&mut command).wait().exits(0);
         // The hosts share one writable layer, as nodes share an image.
         let overlay = "for top in usr etc var/lib/dpkg; do
             mkdir -p /run/layers/$top/{upper,work}
@@ -34,8 +38,7 @@ impl Site {
     /// Runs a script in the copy. `make` takes the binaries under test, and builds no others.
     #[track_caller]
     fn run(&self, script: &str) -> String {
-        support::plugin();
-        let built = Path::new(env!("CARGO_BIN_EXE_rollcall")).parent().unwrap();
+        let built = self.cluster.file("built");
         let prelude = format!(
             "set -e; cd source; export PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin; sudo() {{ \"$@\"; }}
              make() {{ command make --silent --old-file=build BUILT='{}' \"$@\"; }}",
