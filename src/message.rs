@@ -45,6 +45,8 @@ pub enum ToHub {
     Open(Card),
     /// Asks for a node's card.
     Locate(NodeId),
+    /// Asks that node to dial us, by sending it our card.
+    Invite(NodeId),
     /// With a frame for that node.
     Relay(NodeId),
     /// For a rank of a node that has left, or for any rank.

@@ -236,7 +236,7 @@ impl Hub {
                 let seconds = self.settings.timeout.as_secs_f64();
                 return self.lose(node, format!("was unreachable for {seconds} s (ROLLCALL_TIMEOUT)"), now);
             }
-            Event::NeedCard(_) | Event::Relay(..) | Event::Fallback(..) => return,
+            Event::NeedCard(_) | Event::Invite(_) | Event::Relay(..) | Event::Fallback(..) => return,
         };
         self.end(1, &format!("the link to {} broke: {error}", self.world.host(node)), now);
     }
@@ -247,6 +247,7 @@ impl Hub {
             ToHub::Register(card) => self.register(node, namespace.id, card, now),
             ToHub::Open(card) => self.open(node, card, now),
             ToHub::Locate(other) => self.locate(node, other, now)?,
+            ToHub::Invite(other) => self.locate(other, node, now)?,
             ToHub::Relay(other) => self.relay(node, other, payload, now)?,
             ToHub::Fetch(fetch) => self.fetch(node, fetch, now)?,
             ToHub::Ask(ticket, rank, question) => {

@@ -8,6 +8,8 @@ pub const VALUE: usize = 256 << 20;
 pub const MESSAGE: usize = 1 << 30;
 /// The part of a message that is decoded: a published value, an event, a spawn or a list of ranks.
 pub const HEAD: usize = 32 << 20;
+/// Elements in a list of a PMIx request.
+pub const LIST: usize = 1 << 22;
 /// A key, in bytes.
 pub const KEY: usize = 511;
 /// Arrays within arrays, in a PMIx value.

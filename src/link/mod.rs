@@ -90,6 +90,8 @@ pub enum Event {
     Message(NodeId, Bytes),
     /// Asks for [`Links::set_card`].
     NeedCard(NodeId),
+    /// Asks that peer, through the hub, to dial us.
+    Invite(NodeId),
     /// A frame for the hub to pass to that peer's [`Links::relayed`].
     Relay(NodeId, Rope),
     /// This path to the peer does not work, for this reason.
@@ -207,9 +209,13 @@ impl Links {
             self.events.push_back(Event::Fallback(peer, Path::Ucx, "that node does not run UCX".into()));
         }
         card.ucx = card.ucx.filter(|_| !vital && self.ucx_address.is_some());
+        // Only the higher node dials UCX. When both do at once and a connection then fails, an
+        // assertion in UCX 1.13 aborts the process.
+        let invites = card.ucx.take_if(|_| self.identity.node < peer).is_some();
         let hurry = self.relaying > 0;
-        if let Some(link) = self.touch(peer) {
-            link.search.set_card(card, hurry, now);
+        if let Some(link) = self.touch(peer).filter(|link| !link.search.has_card()) {
+            link.search.set_card(card, invites, hurry, now);
+            self.events.extend(invites.then_some(Event::Invite(peer)));
         }
     }
 

@@ -96,12 +96,10 @@ impl Search {
         self.candidates.is_some()
     }
 
-    /// Starts the race. With `hurry`, other links already need the relay, so it is not held back.
-    pub fn set_card(&mut self, card: Card, hurry: bool, now: Time) {
-        if self.has_card() {
-            return;
-        }
-        let tcp_at = if card.ucx.is_some() { now + UCX_PATIENCE } else { now };
+    /// Starts the race. With `invited`, the peer dials UCX in our place. With `hurry`, other links
+    /// already need the relay, so it is not held back.
+    pub fn set_card(&mut self, card: Card, invited: bool, hurry: bool, now: Time) {
+        let tcp_at = if invited || card.ucx.is_some() { now + UCX_PATIENCE } else { now };
         let ucx = card.ucx.map(|address| (Address::Ucx(address), now));
         let tcp = card.addresses.into_iter().zip(0..Contact::MOST_ADDRESSES as u32);
         let tcp = tcp.map(|(address, place)| (Address::Tcp(address), tcp_at + STAGGER * place));

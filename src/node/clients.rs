@@ -7,7 +7,7 @@ use crate::job::call::{Call, Notice, Reply, Ticket};
 use crate::job::error::{ErrorKind, Result};
 use crate::job::session::Effect;
 use crate::job::time::Time;
-use crate::job::{Process, Rank, limits};
+use crate::job::{Process, Rank, limits, rope_length};
 use crate::link::{Action, ConnectionId};
 use crate::{pmi, pmix};
 
@@ -33,6 +33,8 @@ pub struct Client {
     protocol: Protocol,
     /// Set between its join and its finalize.
     pub rank: Option<Rank>,
+    /// Bytes of replies since it was last read. One that leaves them unread is not read again.
+    written: usize,
 }
 
 #[derive(Debug)]
@@ -65,7 +67,7 @@ impl Clients {
 
     fn add(&mut self, protocol: Protocol) -> ConnectionId {
         self.last += 1;
-        self.all.insert(self.last, Client { protocol, rank: None });
+        self.all.insert(self.last, Client { protocol, rank: None, written: 0 });
         ConnectionId(self.last)
     }
 
@@ -113,6 +115,7 @@ impl Node {
     pub fn client_received(&mut self, id: ConnectionId, bytes: &[u8], now: Time) {
         let Some(client) = self.clients.all.get_mut(&id.0) else { return };
         let mut effects = Vec::new();
+        client.written = 0;
         let result = match &mut client.protocol {
             Protocol::Pmix(session) => {
                 self.clients.half_received -= session.held();
@@ -156,7 +159,9 @@ impl Node {
             Protocol::Pmix(session) => {
                 let mut context =
                     pmix::Context { here: &self.here, job_data: &mut self.clients.job_data, effects: &mut effects };
+                self.clients.half_received -= session.held();
                 result = session.answer(ticket.tag, reply, &mut context);
+                self.clients.half_received += session.held();
             }
             Protocol::Pmi(session) => session.answer(ticket.tag, reply, &self.here, &mut effects),
             Protocol::Direct => self.clients.direct_answers.push_back((ticket, reply)),
@@ -164,11 +169,16 @@ impl Node {
         self.apply(ticket.client, effects, result, now);
     }
 
-    fn apply(&mut self, client: u64, effects: Vec<Effect>, result: Result<()>, now: Time) {
+    fn apply(&mut self, client: u64, effects: Vec<Effect>, mut result: Result<()>, now: Time) {
         for effect in effects {
             match effect {
                 Effect::Call(tag, call) => self.call(Ticket { client, tag }, call, now),
-                Effect::Write(bytes) => self.clients.actions.push_back(Action::Write(ConnectionId(client), bytes)),
+                Effect::Write(bytes) => {
+                    let Some(Client { written, .. }) = self.clients.all.get_mut(&client) else { return };
+                    *written += rope_length(&bytes);
+                    result = result.and(limits::check("bytes of unread replies", *written, self.settings.memory_limit));
+                    self.clients.actions.push_back(Action::Write(ConnectionId(client), bytes));
+                }
             }
         }
         let Err(error) = result else { return };

@@ -25,6 +25,7 @@ impl Node {
                 return decode(&bytes).and_then(|(message, payload)| self.hear_peer(from, message, payload, now));
             }
             Event::NeedCard(node) => self.tell_hub(&ToHub::Locate(node), now),
+            Event::Invite(node) => self.tell_hub(&ToHub::Invite(node), now),
             Event::Relay(node, frame) => self.links.send(NodeId::HUB, encode(&ToHub::Relay(node), frame), now),
             Event::Fallback(peer, path, reason) => {
                 let ends = format!("from {} to {}", self.name(), self.here.world.host(peer));
@@ -91,7 +92,7 @@ impl Node {
             ToNode::Fetched(id) => self.store.fetched(id, payload, &self.here.world)?,
             ToNode::Answer(ticket, reply) => {
                 if let Ok(Answer::Namespace(namespace)) = &reply {
-                    self.here.world.insert(namespace.clone())?;
+                    self.learn(namespace)?;
                 }
                 self.answers.push_back((ticket, reply));
             }
@@ -104,6 +105,16 @@ impl Node {
         Ok(())
     }
 
+    /// A layout is small, but the job data that is made from it is not.
+    fn learn(&mut self, namespace: &Arc<Namespace>) -> Result<()> {
+        const JOB_DATA_PER_RANK: usize = 64;
+        if self.here.world.get(namespace.id).is_none() {
+            let encoded = crate::job::rope_length(&encode(namespace, Vec::new()));
+            self.store.shelf.charge(encoded + namespace.layout.size() as usize * JOB_DATA_PER_RANK)?;
+        }
+        self.here.world.insert(namespace.clone())
+    }
+
     fn welcome(
         &mut self,
         namespace: Arc<Namespace>,
@@ -114,7 +125,7 @@ impl Node {
         if self.phase != Phase::Registering {
             return Err(invalid("the hub welcomed this node twice"));
         }
-        self.here.world.insert(namespace.clone())?;
+        self.learn(&namespace)?;
         self.ranks.expect(namespace.ranks_on(self.here.node))?;
         self.here.namespace = namespace;
         self.settings.on_failure = on_failure;

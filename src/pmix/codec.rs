@@ -142,7 +142,7 @@ impl Reader {
 
     /// `count` elements.
     pub fn repeat<T>(&mut self, count: usize, mut element: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
-        crate::job::limits::check("elements in a list", count, crate::job::limits::RANKS as usize)?;
+        crate::job::limits::check("elements in a list", count, crate::job::limits::LIST)?;
         (0..count).map(|_| element(self)).collect()
     }
 

@@ -56,13 +56,16 @@ pub struct Session {
     rank: Option<Rank>,
     encoding: Encoding,
     version: [u32; 3],
-    pending: BTreeMap<u32, Pending>,
+    /// Each with the size of the request that it keeps alive.
+    pending: BTreeMap<u32, (Pending, usize)>,
+    /// The sizes of those requests, and of the ones that made groups.
+    kept: usize,
     /// The version up to which the client has each rank's keys.
     versions: FxHashMap<Process, u64>,
     /// The other namespaces whose job data it has.
     told: BTreeSet<NamespaceId>,
-    /// The members of its groups, in group order.
-    groups: BTreeMap<String, Vec<(String, Rank)>>,
+    /// The members of its groups, in group order, and the size of each one's request.
+    groups: BTreeMap<String, (Vec<(String, Rank)>, usize)>,
 }
 
 impl Default for Session {
@@ -74,6 +77,7 @@ impl Default for Session {
             encoding: Encoding::V41,
             version: [0; 3],
             pending: BTreeMap::new(),
+            kept: 0,
             versions: FxHashMap::default(),
             told: BTreeSet::new(),
             groups: BTreeMap::new(),
@@ -112,9 +116,9 @@ impl Session {
         Ok(())
     }
 
-    /// The bytes of the request that is not yet whole.
+    /// The bytes of the requests that are not yet whole, or not yet answered.
     pub fn held(&self) -> usize {
-        self.body.len()
+        self.body.len() + self.kept
     }
 
     /// The credential in a hello is only the client's word. The kernel has vouched for it already.
@@ -150,12 +154,13 @@ impl Session {
         };
         let rank = read().inspect_err(|error| context.effects.push(replies::greeting(Some(error))))?;
         self.rank = Some(rank);
-        self.call(HELLO_TAG, Call::Join(rank), Pending::Hello, context)
+        self.call(HELLO_TAG, Call::Join(rank), (Pending::Hello, 0), context)
     }
 
-    fn call(&mut self, tag: u32, call: Call, pending: Pending, context: &mut Context<'_>) -> Result<()> {
+    fn call(&mut self, tag: u32, call: Call, pending: (Pending, usize), context: &mut Context<'_>) -> Result<()> {
         limits::check("unanswered requests", self.pending.len(), limits::PENDING)?;
-        self.pending.insert(tag, pending);
+        self.kept += pending.1;
+        self.kept -= self.pending.insert(tag, pending).map_or(0, |(_, size)| size);
         context.effects.push(Effect::Call(tag, call));
         Ok(())
     }

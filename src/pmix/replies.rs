@@ -102,7 +102,8 @@ impl Writer {
 impl Session {
     /// Takes the node's answer to a call.
     pub fn answer(&mut self, tag: u32, reply: Reply, context: &mut Context<'_>) -> Result<()> {
-        let Some(pending) = self.pending.remove(&tag) else { return Ok(()) };
+        let Some((pending, size)) = self.pending.remove(&tag) else { return Ok(()) };
+        self.kept -= size;
         let here = context.here;
         let mut rest = Writer::new(self.encoding);
         match (pending, reply) {
@@ -139,7 +140,8 @@ impl Session {
                 share(shared, context_id, context.effects);
                 self.group(&mut rest, &members, context_id);
                 crate::job::limits::check("groups", self.groups.len(), crate::job::limits::PENDING)?;
-                self.groups.insert(name, members);
+                self.kept += size;
+                self.kept -= self.groups.insert(name, (members, size)).map_or(0, |(_, size)| size);
             }
             (_, Ok(Answer::Names(names))) => {
                 rest.list(&names, |writer, name| {

@@ -52,10 +52,13 @@ fn plain(call: Call) -> Attempt<Outcome> {
 
 impl Session {
     pub(super) fn request(&mut self, tag: u32, body: Bytes, context: &mut Context<'_>) -> Result<()> {
+        let size = body.len();
         match self.decode(tag, &mut Reader::new(body.clone(), self.encoding), context) {
-            Ok(Outcome::Call(call, pending)) => return self.call(tag, call, pending, context),
+            // The store has a limit of its own.
+            Ok(Outcome::Call(call @ Call::Commit(_), pending)) => return self.call(tag, call, (pending, 0), context),
+            Ok(Outcome::Call(call, pending)) => return self.call(tag, call, (pending, size), context),
             Err(Obstacle::Unknown(name)) => {
-                return self.call(tag, Call::Ask(Question::Namespace(name)), Pending::Retry(body), context);
+                return self.call(tag, Call::Ask(Question::Namespace(name)), (Pending::Retry(body), size), context);
             }
             Ok(Outcome::Reply(rest)) => {
                 self.write(tag, context.effects, |writer| rest.iter().fold(writer.item().status(0), super::Writer::raw))
@@ -70,6 +73,9 @@ impl Session {
         let here = context.here;
         let command = reader.item()?.byte()?;
         tracing::trace!(rank = self.rank, command, "PMIx request");
+        if command != 2 {
+            limits::check("bytes in a request", reader.rest.len(), limits::HEAD)?;
+        }
         match command {
             0 => {
                 let job_data = self.job_data(&here.namespace, context);
@@ -130,8 +136,9 @@ impl Session {
                 if self.version >= [4, 2, 4] {
                     reader.list(Reader::process)?;
                 }
-                let members =
+                let (members, size) =
                     self.groups.remove(&text(&name)).ok_or_else(|| ErrorKind::NotFound.because("no such group"))?;
+                self.kept -= size;
                 plain(self.fence(Operation::Named("destruct", name), &members, &reader.infos()?, here)?)
             }
             33 => {
@@ -160,7 +167,7 @@ impl Session {
 
     /// libpmix 4 leaves it to the server to turn a rank in a group into a rank in a namespace.
     fn members<'a>(&'a self, process: &'a (String, Rank)) -> &'a [(String, Rank)] {
-        match (self.groups.get(&process.0), process.1 as usize) {
+        match (self.groups.get(&process.0).map(|(members, _)| members), process.1 as usize) {
             (Some(members), rank) if rank < members.len() => &members[rank..=rank],
             (Some(members), _) if process.1 == WILDCARD => members,
             _ => std::slice::from_ref(process),

@@ -69,7 +69,10 @@ pub fn register(config: &Config, contact: &str, index: u32) -> Result<Driver<Ser
     driver.wait_out(None, |server, now| match server.node.ended() {
         Some(error) => Err(error.clone()),
         None if server.node.phase() == Phase::Registering => Ok(None),
-        None => Ok(Some(portless.iter().for_each(|error| server.cannot_accept(error, now)))),
+        None => {
+            portless.iter().for_each(|error| server.cannot_accept(error, now));
+            Ok(Some(()))
+        }
     })?;
     Ok(driver)
 }

@@ -75,6 +75,13 @@ struct Parked {
     deadline: Option<Time>,
 }
 
+impl Parked {
+    fn weight(&self) -> usize {
+        let (Asker::Client(_, Get { key, .. }) | Asker::Node(_, Fetch { key, .. })) = &self.asker;
+        size_of::<Self>() + key.as_ref().map_or(0, Bytes::len)
+    }
+}
+
 /// A fetch that we sent, and the gets that share it.
 #[derive(Debug)]
 struct Sent {
@@ -98,6 +105,7 @@ pub struct Store {
     pub shelf: Shelf,
     us: NodeId,
     parked: BTreeMap<Source, Vec<Parked>>,
+    parked_bytes: usize,
     sent: BTreeMap<(Source, u64), Sent>,
     sources: BTreeMap<u64, Source>,
     last_fetch: u64,
@@ -116,6 +124,7 @@ impl Store {
             shelf: Shelf::new(limit),
             us,
             parked: BTreeMap::new(),
+            parked_bytes: 0,
             sent: BTreeMap::new(),
             sources: BTreeMap::new(),
             last_fetch: 0,
@@ -296,10 +305,9 @@ impl Store {
     fn park(&mut self, source: Source, asker: Asker, now: Time) -> Result<()> {
         let is_client = matches!(asker, Asker::Client(..));
         let Some(parked) = self.try_to_answer(source, Parked { asker, deadline: None }, now)? else { return Ok(()) };
-        limits::check("ranks that are waited for", self.parked.len(), limits::PENDING)?;
-        let waiting = self.parked.entry(source).or_default();
-        limits::check("gets that wait for one rank", waiting.len(), limits::NODES as usize)?;
-        waiting.push(parked);
+        self.parked_bytes += parked.weight();
+        self.shelf.check_room(self.parked_bytes)?;
+        self.parked.entry(source).or_default().push(parked);
         if let (Source::Process(owner), true) = (source, is_client) {
             self.timers.set(now + SLOW, Timer::Slow(owner));
         }
@@ -308,7 +316,9 @@ impl Store {
 
     fn review(&mut self, source: Source, now: Time) -> Result<()> {
         for parked in self.parked.remove(&source).unwrap_or_default() {
+            self.parked_bytes -= parked.weight();
             if let Some(parked) = self.try_to_answer(source, parked, now)? {
+                self.parked_bytes += parked.weight();
                 self.parked.entry(source).or_default().push(parked);
             }
         }

@@ -78,6 +78,11 @@ impl Shelf {
         )))
     }
 
+    /// Counts something else that the job makes us hold for good.
+    pub fn charge(&mut self, bytes: usize) -> Result<()> {
+        self.check_room(bytes).map(|()| self.bytes += bytes)
+    }
+
     /// Stores a commit of one of our ranks. libpmix sends every key each time, so only those that
     /// differ count as changes.
     pub fn commit(&mut self, owner: Process, entries: Vec<(Scope, Entry)>) -> Result<()> {

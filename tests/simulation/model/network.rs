@@ -91,6 +91,7 @@ impl Simulation {
                     Address::Tcp(SocketAddr::V6(_)) => unreachable!("the model has no IPv6"),
                     Address::Ucx(worker) => (NodeId(u32::from_le_bytes(worker[..].try_into().unwrap())), Path::Ucx),
                 };
+                assert!(path != Path::Ucx || from > to, "the lower node dialed UCX");
                 let is_cut = |machine| self.network.cut_until.get(&machine).is_some_and(|until| self.now < *until);
                 let is_dead =
                     is_cut(from) || is_cut(to) || (from != NodeId::HUB && self.network.walled.contains(&(to, path)));

@@ -140,8 +140,8 @@ impl Simulation {
     pub(super) fn exit(&mut self, rank: u32, exit: Exit) {
         let (now, id) = (self.now, self.node_of(rank));
         let exit = *self.ranks.all[rank as usize].exit.get_or_insert(exit);
-        if self.ranks.launched.contains(&id) {
-            self.node(id).map(|node| node.rank_exited(rank, exit, now).unwrap());
+        if let (true, Some(node)) = (self.ranks.launched.contains(&id), self.node(id)) {
+            node.rank_exited(rank, exit, now).unwrap();
         }
     }
 
