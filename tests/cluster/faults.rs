@@ -46,8 +46,7 @@ fn connections_reset_under_rollcall_run() {
 fn connections_reset_in_mid_message(preference: &str) {
     let cluster = new_cluster();
     cluster.filter(&["n1"], &format!("{} quota over 5 mbytes counter drop", cluster.between_nodes()));
-    // One link, so that none is still being set up: a reset then can trip an assertion in UCX 1.13.
-    let mut job = cluster.start(&format!("{preference} {} {}", srun(2, 2), command(Stack::PMIX, "pmix_large collect")));
+    let mut job = cluster.start(&format!("{preference} {} {}", srun(4, 2), command(Stack::PMIX, "pmix_large collect")));
     job.await_that("a quarter of the value has arrived", |_| cluster.has_filtered("n1"));
     assert!(cluster.reset_connections("n1", &NODES) > 0);
     cluster.unfilter(&["n1"]);

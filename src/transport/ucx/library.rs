@@ -121,7 +121,8 @@ unsafe extern "C" fn log(
     unsafe { vsnprintf(text.as_mut_ptr().cast(), text.len(), format, arguments) };
     let text = one_line(&CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy());
     // UCX warns of the spelling of a setting that is meant for its other versions.
-    if let (..=WARNING, false, Ok(mut complaint)) = (level, text.contains("CONN_NB"), COMPLAINT.lock()) {
+    let is_ours = ["CONN_NB", "TX_SEG_SIZE"].iter().any(|name| text.contains(name));
+    if let (..=WARNING, false, Ok(mut complaint)) = (level, is_ours, COMPLAINT.lock()) {
         *complaint = text;
     }
     STOP

@@ -72,12 +72,18 @@ impl Worker {
         self.check("cannot read its settings", unsafe {
             self.api.ucp_config_read(null_mut(), null_mut(), &mut config)
         })?;
-        // A blocking connect would hold up the event loop. The setting's name depends on the version.
         let choices = [
             (c"TLS", &*settings.ucx_tls),
             (c"NET_DEVICES", &settings.ucx_net_devices),
+            // UCX 1.13 completes a zero-copy send twice if its connection is reset, and then aborts.
+            // Without memory hooks there is no registration cache to make zero-copy pay anyway.
+            (c"ZCOPY_THRESH", "inf"),
+            // A blocking connect would hold up the event loop. A transport's settings are spelt with
+            // or without its prefix, depending on the version.
             (c"CONN_NB", "y"),
             (c"TCP_CONN_NB", "y"),
+            (c"TX_SEG_SIZE", "64k"),
+            (c"TCP_TX_SEG_SIZE", "64k"),
         ];
         for (name, value) in choices.into_iter().filter(|(_, value)| !value.is_empty()) {
             // SAFETY: UCX copies both strings.
