@@ -50,40 +50,40 @@ fn all_past(run: &Simulation, step: usize) -> Option<Duration> {
     run.ranks.completed.get(&step).filter(|(ranks, _)| *ranks == run.scenario.layout.size()).map(|(_, time)| *time)
 }
 
-/// All ranks enter the second fence at the same moment, and find its links open.
-fn twice(nodes: u32, ranks: u32, bytes: usize, pause: Duration) -> Scenario {
-    let round = [Step::Put(bytes), Step::fence(Collect::Yes)];
-    let pauses = [Step::Pause(pause)];
-    Scenario::new(nodes, ranks, [&round[..], &pauses, &round, &pauses].concat())
+const PAUSE: Duration = Duration::from_secs(5);
+
+/// Between rounds the ranks pause, so that they all enter the next fence at the same moment.
+fn job(nodes: u32, ranks: u32, bytes: usize, rounds: usize) -> Scenario {
+    let round = [Step::Put(bytes), Step::fence(Collect::Yes), Step::Pause(PAUSE)];
+    let mut job = Scenario::new(nodes, ranks, vec![round; rounds].concat());
+    job.settings.collect_budget = BUDGET;
+    job
+}
+
+/// The time, rounds and most links of a node in a third fence, which finds its links open.
+fn later_fence(nodes: u32, bytes: usize, tree_bytes: u64) -> (u128, u32, usize) {
+    let mut run = Simulation::new(Scenario { tree_bytes, ..job(nodes, nodes, bytes, 3) });
+    run.run_until(|run| run.next_time() >= PAUSE * 2);
+    run.network.depth.clear();
+    run.run_until(|run| all_past(run, 8).is_some());
+    let rounds = run.network.depth.values().max().copied().unwrap_or(0);
+    let links = run.nodes.iter().flatten().map(|node| node.links.usage().count()).max().unwrap_or(0);
+    ((run.now - PAUSE * 2).as_micros(), rounds, links)
 }
 
 fn growth(nodes: u32) {
-    let pause = Duration::from_secs(5);
-    let mut job = twice(nodes, nodes * RANKS_PER_NODE, 256, pause);
-    job.settings.collect_budget = BUDGET;
-    let mut run = Simulation::new(job);
+    let ranks = nodes * RANKS_PER_NODE;
+    let (_, rounds, links) = later_fence(nodes, 256 * RANKS_PER_NODE as usize, TREE_BYTES);
+    let mut run = Simulation::new(job(nodes, ranks, 256, 1));
     run.run_until(|run| all_past(run, 2).is_some());
     let (start_up, messages, bytes) = (run.now, run.network.messages, run.network.bytes);
     let hub_time = run.effort[&NodeId::HUB];
     let node_time = (run.effort.values().sum::<Duration>() - hub_time) / nodes;
-    run.run_until(|run| run.next_time() >= pause);
-    run.network.depth.clear();
-    run.run_until(|run| all_past(run, 5).is_some());
-    let rounds = run.network.depth.values().max().copied().unwrap_or(0);
-    let links = run.nodes.iter().flatten().map(|node| node.links.usage().count()).max().unwrap_or(0);
     let (node_memory, hub_memory) = (kilobytes(run.nodes) / nodes as usize, kilobytes(run.hub));
     let [start_up, node_time, hub_time] = [start_up, node_time, hub_time].map(|time| time.as_micros());
-    let ranks = nodes * RANKS_PER_NODE;
     println!(
         "{nodes},{ranks},{rounds},{messages},{bytes},{links},{start_up},{node_time},{node_memory},{hub_time},{hub_memory}"
     );
-}
-
-fn fence_time(nodes: u32, bytes: usize, tree_bytes: u64) -> u128 {
-    let pause = Duration::from_secs(5);
-    let mut run = Simulation::new(Scenario { tree_bytes, ..twice(nodes, nodes, bytes, pause) });
-    run.run_until(|run| all_past(run, 5).is_some());
-    (run.now - pause).as_micros()
 }
 
 fn main() {
@@ -101,14 +101,14 @@ fn main() {
     );
     println!("# it is a barrier. Messages, bytes and times are from the launch to the end of that fence, with all");
     println!(
-        "# handshakes; rounds are those of a later fence; CPU time and memory are real, and a node's are the mean."
+        "# handshakes; rounds and links are those of a later fence; CPU time and memory are real, and a node's are the mean."
     );
     println!("nodes,ranks,rounds,messages,bytes,links_per_node,model_us,node_cpu_us,node_kb,hub_cpu_us,hub_kb");
     [16, 64, 256, 1024, 4096, 10_000].into_iter().for_each(growth);
     println!("\nnodes,bytes_per_node,tree_us,bruck_us,chosen_us");
     for nodes in [16, 128, 1024] {
-        for bytes in [16, 256, 1024, 16384].into_iter().filter(|bytes| bytes * (nodes as usize).pow(2) <= 1 << 30) {
-            let [tree, bruck, chosen] = [u64::MAX, 0, TREE_BYTES].map(|limit| fence_time(nodes, bytes, limit));
+        for bytes in [16, 256, 1024, 16384].into_iter().filter(|bytes| bytes * nodes as usize <= BUDGET / 2) {
+            let [tree, bruck, chosen] = [u64::MAX, 0, TREE_BYTES].map(|limit| later_fence(nodes, bytes, limit).0);
             println!("{nodes},{bytes},{tree},{bruck},{chosen}");
         }
     }

@@ -32,6 +32,8 @@ use crate::store::shelf::Shelf;
 
 /// Up to this many bytes in all travel on the tree. `cargo bench --bench scale` shows the crossover.
 pub const TREE_BYTES: u64 = 32 << 10;
+/// In the first fence of a series, as much again travels on the tree for every so many nodes.
+const COLD_NODES: u64 = 16;
 
 /// Names a series of fences.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -324,7 +326,9 @@ impl Fences {
             summary.attached &= child.attached;
             data.push(block.clone());
         }
-        summary.attached &= summary.bytes <= self.tree_bytes;
+        // A first exchange also has to open its links, which the hub pays for with every node.
+        let factor = if name.generation == 0 { entries.plan.count().div_ceil(COLD_NODES) } else { 1 };
+        summary.attached &= summary.bytes <= self.tree_bytes.saturating_mul(factor).min(self.budget);
         let data = if summary.attached { vec![data.concat().into()] } else { Vec::new() };
         (active.phase, active.version) = (Phase::Arrived { withdrawing: false }, shelf.version());
 
