@@ -111,6 +111,13 @@ impl Links {
         self.actions.push_back(Action::Close(id));
     }
 
+    /// Closes a connection that another has made pointless. The other end may not have that one yet,
+    /// and on a hub link it would take an orderly close for our death.
+    pub(super) fn supersede(&mut self, peer: NodeId, id: ConnectionId) {
+        self.connections.remove(&id);
+        self.actions.push_back(if self.is_vital(peer) { Action::Reset(id) } else { Action::Close(id) });
+    }
+
     /// Closes a connection, and has its link look for another.
     pub(super) fn fail(&mut self, id: ConnectionId, reason: String, now: Time) {
         self.actions.push_back(Action::Close(id));
@@ -121,7 +128,10 @@ impl Links {
         match self.connections.get(&id) {
             None | Some(Connection { stage: Stage::Open { .. }, .. }) => {}
             Some(connection) if now < connection.expires => self.timers.set(connection.expires, Timer::Handshake(id)),
-            Some(_) => self.fail(id, "no answer".into(), now),
+            Some(_) => {
+                self.actions.push_back(Action::Reset(id));
+                self.closed(id, Cause::Failed("no answer".into()), now);
+            }
         }
     }
 

@@ -81,6 +81,8 @@ pub enum Action {
     Write(ConnectionId, Rope),
     /// Closes a connection. Nothing more is reported of it.
     Close(ConnectionId),
+    /// The same, but the other end sees a reset, and so does not take us for dead.
+    Reset(ConnectionId),
 }
 
 /// News for the node or hub that owns the links.

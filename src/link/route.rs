@@ -79,7 +79,7 @@ impl Link {
             dialed_by_us: self.direct.is_some_and(|direct| direct.dialed_by_us),
             reconnects: self.reconnects,
             last_break: self.last_break.clone(),
-            attempts: self.search.attempts(),
+            attempts: self.search.attempts(self.direct.map(|direct| direct.path)),
         }
     }
 
@@ -175,7 +175,7 @@ impl Links {
         let Some(link) = self.touch(peer) else { return self.close(new.connection) };
         link.search.succeeded(new.connection);
         if link.direct.is_some_and(|old| merit(&old) >= merit(&new)) {
-            return self.close(new.connection);
+            return self.supersede(peer, new.connection);
         }
         tracing::debug!(peer = peer.0, path = %new.path, "link is up");
         link.epoch = link.epoch.max(new.epoch);
@@ -185,7 +185,7 @@ impl Links {
         pointless.extend(link.direct.replace(new).map(|old| old.connection));
         let was_relaying = link.relaying_since.take().is_some();
         self.relaying -= usize::from(was_relaying);
-        pointless.into_iter().for_each(|connection| self.close(connection));
+        pointless.into_iter().for_each(|connection| self.supersede(peer, connection));
     }
 
     /// Notes that a connection of this link, open or still being dialed, is over.

@@ -72,6 +72,7 @@ pub struct Search {
     /// When to stop waiting for a direct path.
     pub relay_at: Option<Time>,
     wanted_until: Time,
+    invited: bool,
     probing: bool,
 }
 
@@ -99,6 +100,7 @@ impl Search {
     /// Starts the race. With `invited`, the peer dials UCX in our place. With `hurry`, other links
     /// already need the relay, so it is not held back.
     pub fn set_card(&mut self, card: Card, invited: bool, hurry: bool, now: Time) {
+        self.invited = invited;
         let tcp_at = if invited || card.ucx.is_some() { now + UCX_PATIENCE } else { now };
         let ucx = card.ucx.map(|address| (Address::Ucx(address), now));
         let tcp = card.addresses.into_iter().zip(0..Contact::MOST_ADDRESSES as u32);
@@ -204,9 +206,10 @@ impl Search {
         self.all().any(|candidate| candidate.is_ucx() && candidate.dial.is_some())
     }
 
-    /// What was tried.
-    pub fn attempts(&self) -> Vec<(String, Option<String>)> {
-        self.all().filter_map(Candidate::attempt).collect()
+    /// What was tried, given the direct path that the link has now.
+    pub fn attempts(&self, path: Option<Path>) -> Vec<(String, Option<String>)> {
+        let invitation = self.invited.then(|| ("ucx".into(), (path != Some(Path::Ucx)).then(|| "no answer".into())));
+        invitation.into_iter().chain(self.all().filter_map(Candidate::attempt)).collect()
     }
 
     /// The TCP addresses that did not work, for a message.

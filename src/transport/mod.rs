@@ -59,8 +59,9 @@ impl Network {
             (Action::Dial(_, Address::Ucx(_)), None) => {}
             (Action::Write(id, bytes), Some(ucx)) if ucx.has(id) => ucx.write(id, bytes),
             (Action::Write(id, bytes), _) => self.sockets.write(id, bytes),
-            (Action::Close(id), Some(ucx)) if ucx.has(id) => ucx.close(id),
+            (Action::Close(id) | Action::Reset(id), Some(ucx)) if ucx.has(id) => ucx.close(id),
             (Action::Close(id), _) => self.sockets.close(id),
+            (Action::Reset(id), _) => self.sockets.reset(id),
         }
     }
 

@@ -136,6 +136,11 @@ impl Sockets {
         }
     }
 
+    pub(super) fn reset(&mut self, id: ConnectionId) {
+        self.connections.get(&id).map(|connection| connection.socket.set_linger(Some(Duration::ZERO)));
+        self.close(id);
+    }
+
     pub(super) fn close_all(&mut self) {
         self.connections.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.close(id));
     }

@@ -55,7 +55,7 @@ enum Content {
     Dial,
     Connected,
     Data(Rope),
-    Hangup,
+    Hangup(Cause),
     /// The kernel's own news, which a dead wire does not stop.
     Failure(Cause),
 }
@@ -113,10 +113,12 @@ impl Simulation {
                     self.send(wire, 1 - side, Content::Data(bytes));
                 }
             }
-            Action::Close(id) => {
+            Action::Close(id) | Action::Reset(id) => {
                 if let Some((wire, side)) = self.network.ends.remove(&(from, id)) {
                     self.network.wires[wire].ends[side] = None;
-                    self.send(wire, 1 - side, Content::Hangup);
+                    let is_reset = matches!(action, Action::Reset(_)) && self.network.wires[wire].path == Path::Tcp;
+                    let cause = if is_reset { Cause::Failed("connection reset".into()) } else { Cause::Closed };
+                    self.send(wire, 1 - side, Content::Hangup(cause));
                 }
             }
         }
@@ -154,8 +156,7 @@ impl Simulation {
                     this.links(machine).into_iter().for_each(|links| links.received(id, piece, now));
                 }
             }),
-            (Content::Hangup, Some(id)) => self.end(index, side, id, Cause::Closed),
-            (Content::Failure(cause), Some(id)) => self.end(index, side, id, cause),
+            (Content::Hangup(cause) | Content::Failure(cause), Some(id)) => self.end(index, side, id, cause),
             (_, None) => {}
         }
         self.settle(machine);
