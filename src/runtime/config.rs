@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use tracing::{Dispatch, Level, Metadata};
 use tracing_subscriber::filter::Targets;
@@ -118,6 +118,10 @@ impl Config {
     /// A subscriber for our own events only: the process's is the host's to choose.
     pub(super) fn dispatch(&self) -> Option<Dispatch> {
         let targets: Targets = Some(&self.settings.log).filter(|filter| !filter.is_empty())?.parse().ok()?;
+        // While only one subscriber exists, tracing asks whichever thread first reaches a log statement
+        // whether it is wanted, and remembers a no. That thread may be serving a job without a log.
+        static SECOND: OnceLock<Dispatch> = OnceLock::new();
+        SECOND.get_or_init(|| Dispatch::new(tracing::subscriber::NoSubscriber::new()));
         let format = tracing_subscriber::fmt().with_max_level(Level::TRACE).with_level(false);
         let to_stderr: Sink = Arc::new(|level, line| _ = writeln!(std::io::stderr(), "rollcall: {level} {line}"));
         let log = Log { sink: self.sink.clone().unwrap_or(to_stderr), level: Level::INFO };

@@ -96,10 +96,10 @@ fn a_panic_ends_its_own_job_alone_and_is_the_cause_that_is_reported() {
         let hub = hub(&healthy, 2, 2);
         let victim = Peer::join(&faulty, hub.contact(), 1).unwrap();
         let _other = Peer::join(&healthy, hub.contact(), 0).unwrap();
-        assert_eq!(victim.fence(false, PATIENCE).unwrap_err().kind, ErrorKind::Internal);
-        let verdict = printed(&hub);
+        let outcome = victim.fence(false, PATIENCE);
         under_way.wait();
-        assert_eq!(verdict, "n2: internal error, please report it: the host's log callback is broken");
+        assert_eq!(outcome.unwrap_err().kind, ErrorKind::Internal);
+        assert_eq!(printed(&hub), "n2: internal error, please report it: the host's log callback is broken");
     });
 }
 
@@ -115,4 +115,16 @@ fn the_trace_has_a_row_for_each_node() {
     let row = trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["tid"] == 2);
     let names: Vec<_> = row.map(|event| event["args"]["name"].as_str().or(event["name"].as_str()).unwrap()).collect();
     assert_eq!(names, ["n2", "launch", "connect", "fence 1"]);
+}
+
+#[test]
+fn a_job_without_a_log_does_not_silence_one_that_has_it() {
+    crate::alone(|| {
+        let (mut logged, (lines, log)) = (config(&[("log", "debug")]), std::sync::mpsc::channel());
+        logged.set_log(move |_, line| _ = lines.send(line.to_owned()));
+        let (first, plain) = (hub(&logged, 1, 1), config(&[]));
+        peers(&plain, &hub(&plain, 1, 1), 1, wire_up);
+        peers(&plain, &first, 1, wire_up);
+        assert!(log.try_iter().any(|line| line.contains("link is up")));
+    });
 }
