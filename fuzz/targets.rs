@@ -2,6 +2,10 @@
 //! passes if nothing panics or hangs. Inputs that once did are kept in `found/`, named after their
 //! target, and `cargo test` replays them.
 
+#[allow(dead_code)]
+#[path = "../src/bin/rollcall/run/hosts.rs"]
+mod hosts;
+
 use std::time::Duration;
 
 use rollcall::hub::Hub;
@@ -9,11 +13,12 @@ use rollcall::job::NodeId;
 use rollcall::job::contact::{Contact, Secret};
 use rollcall::link::{Action, Card, ConnectionId, Identity, Links};
 use rollcall::node::Node;
+use rollcall::slurm_site::Site;
 use rollcall::{Config, HostList, Launch, Layout, Path, SETTINGS, Settings, Topology};
 
 pub type Target = fn(&[u8]);
 
-pub const ALL: [(&str, Target); 10] = [
+pub const ALL: [(&str, Target); 11] = [
     ("pmix-hello", |input| Job::new().speak(false, [input.to_vec()])),
     ("pmix", |input| pmix(b"v41", input)),
     ("pmix-v3", |input| pmix(b"v3", input)),
@@ -28,6 +33,7 @@ pub const ALL: [(&str, Target); 10] = [
     }),
     ("to-peer", to_peer),
     ("text", text),
+    ("files", files),
 ];
 
 /// A hub and the first of its two nodes, connected.
@@ -177,4 +183,15 @@ fn text(input: &[u8]) {
     }
     SETTINGS.iter().for_each(|setting| _ = Config::new().set(setting.name, &text));
     Topology::parse(text.into_owned()).map(|topology| topology.locality(&[0]));
+}
+
+/// A host file and an `mpi.conf`.
+fn files(input: &[u8]) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, input).unwrap();
+    let _ = hosts::read_file(file.path());
+    // An Include would have us read any file of this machine.
+    if !input.to_ascii_lowercase().windows(7).any(|word| word == b"include") && !input.contains(&b'\\') {
+        let _ = Site::read(file.path()).and_then(|site| site.configure(&mut Config::new(), |_| None));
+    }
 }
