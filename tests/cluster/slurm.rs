@@ -81,3 +81,9 @@ fn steps_leave_no_files_or_processes() {
     await_that("every slurmstepd has ended", || !NODES.iter().any(stepds));
     assert_eq!(files(), before);
 }
+
+#[test]
+fn slurmd_scans_the_hardware_before_the_first_step() {
+    let cluster = new_cluster();
+    cluster.on("n1", "test -s /run/rollcall/topology-*.xml");
+}

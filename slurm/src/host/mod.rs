@@ -73,7 +73,8 @@ impl Host {
         // Sites rename srun in order to wrap it; the daemons' names are fixed.
         let executable = std::env::current_exe().unwrap_or_else(|_| "slurm".into());
         let program = match executable.file_name().unwrap_or_default().as_bytes() {
-            b"slurmd" => Program::Slurmd,
+            // Debian's is slurmd-wlm.
+            name if name.split(|byte| *byte == b'-').next() == Some(b"slurmd") => Program::Slurmd,
             name if name.starts_with(b"slurm") => Program::OtherDaemon,
             _ => Program::Srun,
         };
