@@ -172,7 +172,7 @@ fn probe(cluster: &Cluster, host: &str, process: Pid) -> Vec<Job> {
     let probes = listeners.iter().map(|listener| {
         let address = if listener.ip().is_unspecified() { cluster.address(host) } else { listener.ip().to_string() };
         let line = format!(
-            r#"trap '' PIPE; to=/dev/tcp/{address}/{}; get() {{ printf 'GET / HTTP/1.0\r\n\r\n'; }}
+            r#"trap '' PIPE; to=/dev/tcp/{address}/{}; get() {{ printf 'GET / HTTP/1.0\r\n\r\n' || echo hung up on >&2; }}
                : <>$to && get 1<>$to && exec 3<>$to 4<>$to && get >&3 && echo in && exec sleep 100"#,
             listener.port()
         );
