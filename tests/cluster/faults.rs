@@ -207,9 +207,13 @@ fn a_crowd_of_steps(preference: &str) {
     let gate = std::fs::File::create(gate).unwrap();
     gate.lock().unwrap();
     let line = format!("{preference} {} {held} {}", srun(4, 2), wireup());
-    let mut jobs: Vec<_> = (0..20).map(|_| shared().start(&line)).collect();
-    for job in &mut jobs {
+    // They are launched in turn and then all join at once. Launched at once, they corrupt the heap of
+    // Slurm 22.05.8's slurmd now and then, with no plugin too.
+    let mut jobs = Vec::new();
+    for _ in 0..20 {
+        let mut job = shared().start(&line);
         job.await_that("its ranks run", |outcome| outcome.stdout.lines().count() == 8);
+        jobs.push(job);
     }
     gate.unlock().unwrap();
     for job in jobs {
