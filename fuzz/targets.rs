@@ -1,6 +1,6 @@
 //! A target for each parser. Each hands its input to the real state machine behind that parser, and
-//! passes if nothing panics or hangs. Inputs that once did are kept in `found/`, named after their
-//! target, and `cargo test` replays them.
+//! passes if nothing panics or hangs. `inputs/` has starting points for the fuzzer, named after their
+//! target. `cargo test` replays them, so an input that finds a fault belongs there too.
 
 #[allow(dead_code)]
 #[path = "../src/bin/rollcall/run/hosts.rs"]

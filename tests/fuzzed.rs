@@ -1,11 +1,11 @@
-//! The fuzz targets, on the inputs that once broke them and on seeded noise.
+//! The fuzz targets, on their kept inputs and on seeded noise.
 
 #[path = "../fuzz/targets.rs"]
 mod targets;
 
 #[test]
-fn what_the_fuzzer_found_stays_fixed() {
-    for entry in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/fuzz/found")).unwrap() {
+fn no_parser_panics_on_a_kept_input() {
+    for entry in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/fuzz/inputs")).unwrap() {
         let path = entry.unwrap().path();
         let (_, target) = targets::ALL.iter().find(|(name, _)| path.file_stem().unwrap() == *name).unwrap();
         assert!(std::panic::catch_unwind(|| target(&std::fs::read(&path).unwrap())).is_ok(), "{path:?}");
