@@ -28,10 +28,10 @@ fn ucx_bindings() {
     const FILE: &str = "src/transport/ucx/bindings.rs";
     const FUNCTIONS: &str = "ucp_(config_(read|modify|release)|init_version|cleanup|get_version_string|\
         context_print_info|worker_(create|destroy|get_address|release_address|get_efd|arm|progress|flush_nbx|\
-        set_am_recv_handler)|ep_create|ep_close_nbx|am_send_nbx|am_data_release|request_(free|check_status))|\
+        set_am_recv_handler)|ep_create|ep_close_nbx|am_send_nbx|request_(free|check_status))|\
         ucs_status_string";
     const FLAGS: &str = "ucp_(params_field|feature|worker_params_field|ep_params_field|am_handler_param_field|\
-        am_cb_flags|am_recv_attr_t|op_attr_t|send_am_flags|ep_close_flags_t)";
+        am_cb_flags|am_recv_attr_t|op_attr_t|send_am_flags|ep_close_flags_t|dt_type|dt_iov)";
     println!("cargo::rerun-if-changed={FILE}");
     let bindings = bindgen::builder()
         .header_contents("ucx.h", "#include <ucp/api/ucp.h>")

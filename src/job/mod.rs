@@ -14,6 +14,8 @@ pub mod time;
 pub mod topology;
 pub mod world;
 
+use std::collections::VecDeque;
+
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
@@ -26,6 +28,19 @@ pub type Rope = Vec<Bytes>;
 /// The number of bytes in a rope.
 pub fn rope_length(rope: &[Bytes]) -> usize {
     rope.iter().map(Bytes::len).sum()
+}
+
+/// Takes up to `most` bytes off the front of a queue, in the pieces that they come in.
+pub fn take_front(queue: &mut VecDeque<Bytes>, mut most: usize) -> impl Iterator<Item = Bytes> {
+    std::iter::from_fn(move || {
+        let piece = match queue.front_mut()? {
+            _ if most == 0 => return None,
+            front if front.len() > most => front.split_to(most),
+            _ => queue.pop_front()?,
+        };
+        most -= piece.len();
+        Some(piece)
+    })
 }
 
 /// Moves bytes into `buffer` until it holds `length`. Returns whether it does.

@@ -11,6 +11,7 @@ mod frame;
 mod handshake;
 mod route;
 mod search;
+mod spares;
 mod stream;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -23,10 +24,11 @@ use serde::{Deserialize, Serialize};
 use self::connection::Connection;
 use self::route::Link;
 pub use self::search::Route;
+use self::spares::Spares;
 use crate::job::contact::Secret;
 use crate::job::error::Error;
 use crate::job::settings::Path;
-use crate::job::time::{Time, Timers};
+use crate::job::time::{Time, Timers, earliest};
 use crate::job::{NodeId, Rope, limits};
 
 /// A byte stream of any transport. Numbers are never reused.
@@ -132,6 +134,8 @@ enum Timer {
 /// All the links of one node, or of the hub.
 #[derive(Debug)]
 pub struct Links {
+    /// Where the buffers of large messages come from.
+    pub spares: Spares,
     identity: Identity,
     ucx_address: Option<Bytes>,
     /// Nodes from this number up are refused.
@@ -156,6 +160,7 @@ impl Links {
     /// No link is open yet.
     pub fn new(identity: Identity) -> Self {
         Self {
+            spares: Spares::default(),
             identity,
             ucx_address: None,
             admitted: limits::NODES,
@@ -269,11 +274,12 @@ impl Links {
         while let Some(peer) = self.changed.pop_front() {
             self.serve(peer, now);
         }
+        self.spares.advance(now);
     }
 
     /// When [`Self::advance`] is next needed.
     pub fn deadline(&self) -> Option<Time> {
-        self.timers.next()
+        earliest([self.timers.next(), self.spares.deadline()])
     }
 
     /// Whether [`Self::next_event`] has anything.

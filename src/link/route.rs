@@ -155,7 +155,7 @@ impl Links {
                 if !piece.bytes.is_empty() {
                     link.acknowledge_at.get_or_insert(now + ACKNOWLEDGE_WITHIN);
                     let deliver = |message| self.events.push_back(Event::Message(peer, message));
-                    link.incoming.receive(piece.offset, piece.bytes, deliver)?;
+                    link.incoming.receive(piece.offset, piece.bytes, &mut self.spares, deliver)?;
                 }
             }
             Ok(())

@@ -9,19 +9,25 @@ use std::collections::VecDeque;
 use bytes::Bytes;
 
 use super::frame::Header;
+use super::spares::Spares;
 use crate::job::error::{Result, invalid};
-use crate::job::{Rope, fill, limits, rope_length};
+use crate::job::{Rope, fill, limits, rope_length, take_front};
 
 /// The most bytes on their way at once, which bounds what a path or the hub has to buffer.
 pub const WINDOW: u64 = 4 << 20;
 /// The most bytes in one frame.
 pub const CHUNK: usize = 512 << 10;
 
+/// Pieces below this size are copied together, which is cheaper than tracking each.
+const SMALL: usize = 1024;
+
 /// What was sent or is still to be, until it is acknowledged.
 #[derive(Debug, Default)]
 pub struct Outgoing {
     in_flight: VecDeque<Bytes>,
     unsent: VecDeque<Bytes>,
+    /// Small pieces that come after all of `unsent`.
+    gathered: Vec<u8>,
     acknowledged: u64,
     sent: u64,
     /// How far `sent` was before the rewinds.
@@ -30,12 +36,26 @@ pub struct Outgoing {
 }
 
 impl Outgoing {
-    /// Queues one message, without copying it.
+    /// Queues one message, without copying its large pieces.
     pub fn push(&mut self, message: Rope) {
         let length = rope_length(&message);
-        self.unsent.push_back(Bytes::copy_from_slice(&(length as u32).to_le_bytes()));
-        self.unsent.extend(message.into_iter().filter(|piece| !piece.is_empty()));
+        self.gathered.reserve(4 + length.min(SMALL));
+        self.gathered.extend_from_slice(&(length as u32).to_le_bytes());
+        for piece in message {
+            if piece.len() < SMALL {
+                self.gathered.extend_from_slice(&piece);
+            } else {
+                self.seal();
+                self.unsent.push_back(piece);
+            }
+        }
         self.end += 4 + length as u64;
+    }
+
+    fn seal(&mut self) {
+        if !self.gathered.is_empty() {
+            self.unsent.push_back(std::mem::take(&mut self.gathered).into());
+        }
     }
 
     /// Bytes that the peer has not acknowledged, sent or not.
@@ -55,10 +75,11 @@ impl Outgoing {
 
     /// The next frame. It is a bare acknowledgement if nothing can be sent.
     pub fn frame(&mut self, received: u64) -> Rope {
-        let (offset, mut frame) = (self.sent, vec![Bytes::new()]);
-        let mut room = if self.can_send() { CHUNK } else { 0 };
-        while let Some(piece) = take(&mut self.unsent, room) {
-            room -= piece.len();
+        self.seal();
+        let (offset, mut frame) = (self.sent, Vec::with_capacity(4));
+        frame.push(Bytes::new());
+        let room = if self.can_send() { CHUNK } else { 0 };
+        for piece in take_front(&mut self.unsent, room) {
             self.sent += piece.len() as u64;
             self.in_flight.push_back(piece.clone());
             frame.push(piece);
@@ -73,11 +94,10 @@ impl Outgoing {
             return Err(invalid("it acknowledged bytes that were never sent"));
         }
         let progress = received > self.acknowledged;
-        while self.acknowledged < received {
-            // After a rewind, an old path may acknowledge what the new one has yet to carry.
-            let queue = if self.in_flight.is_empty() { &mut self.unsent } else { &mut self.in_flight };
-            let Some(piece) = take(queue, (received - self.acknowledged) as usize) else { break };
-            self.acknowledged += piece.len() as u64;
+        // After a rewind, an old path may acknowledge what the new one has yet to carry.
+        for queue in [&mut self.in_flight, &mut self.unsent] {
+            let pieces = take_front(queue, received.saturating_sub(self.acknowledged) as usize);
+            self.acknowledged += pieces.map(|piece| piece.len() as u64).sum::<u64>();
         }
         self.sent = self.sent.max(self.acknowledged);
         Ok(progress)
@@ -92,15 +112,7 @@ impl Outgoing {
     }
 }
 
-fn take(queue: &mut VecDeque<Bytes>, most: usize) -> Option<Bytes> {
-    match queue.front_mut()? {
-        _ if most == 0 => None,
-        front if front.len() > most => Some(front.split_to(most)),
-        _ => queue.pop_front(),
-    }
-}
-
-/// Puts messages together again, each in a buffer of exactly its size.
+/// Puts messages together again, each in a buffer of its own.
 #[derive(Debug, Default)]
 pub struct Incoming {
     /// How many bytes have arrived, repeats not counted.
@@ -111,7 +123,13 @@ pub struct Incoming {
 
 impl Incoming {
     /// Takes the bytes at `offset`, and delivers each message that they complete.
-    pub fn receive(&mut self, offset: u64, bytes: &[u8], mut deliver: impl FnMut(Bytes)) -> Result<()> {
+    pub fn receive(
+        &mut self,
+        offset: u64,
+        bytes: &[u8],
+        spares: &mut Spares,
+        mut deliver: impl FnMut(Bytes),
+    ) -> Result<()> {
         let repeated = self.received.checked_sub(offset).ok_or_else(|| invalid("it skipped bytes"))?;
         let mut bytes = bytes.get(repeated as usize..).unwrap_or_default();
         self.received += bytes.len() as u64;
@@ -119,11 +137,11 @@ impl Incoming {
             let length = u32::from_le_bytes([0, 1, 2, 3].map(|index| self.prefix[index])) as usize;
             if self.message.capacity() == 0 {
                 limits::check("bytes in a message", length, limits::MESSAGE)?;
-                limits::reserve(&mut self.message, length)?;
+                self.message = spares.take(length)?;
             }
             if fill(&mut self.message, length, &mut bytes) {
                 self.prefix.clear();
-                deliver(std::mem::take(&mut self.message).into());
+                deliver(spares.lend(std::mem::take(&mut self.message)));
             }
         }
         Ok(())
@@ -144,7 +162,7 @@ mod tests {
     proptest::proptest! {
         #![proptest_config(crate::seeded())]
         #[test]
-        fn paths_may_break_at_any_byte(messages in vec(vec(0..255u8, 0..50), 1..20), cuts in vec((0..400usize, proptest::bool::ANY), 0..20)) {
+        fn paths_may_break_at_any_byte(messages in vec(vec(0..255u8, 0..2 * SMALL), 1..20), cuts in vec((0..8 * SMALL, proptest::bool::ANY), 0..20)) {
             let (mut sender, mut receiver, mut delivered) = (Outgoing::default(), Incoming::default(), Vec::new());
             messages.iter().for_each(|message| sender.push(vec![message.clone().into()]));
             for (cut, acknowledge) in cuts.into_iter().chain([(usize::MAX, true)]) {
@@ -152,7 +170,7 @@ mod tests {
                 let wire = sender.frame(0).concat();
                 let (mut decoder, mut bytes) = (Decoder::default(), &wire[..cut.min(wire.len())]);
                 while let Some(piece) = decoder.next(&mut bytes).unwrap() {
-                    receiver.receive(piece.offset, piece.bytes, |message| delivered.push(message)).unwrap();
+                    receiver.receive(piece.offset, piece.bytes, &mut Spares::default(), |message| delivered.push(message)).unwrap();
                 }
                 if acknowledge {
                     sender.acknowledge(receiver.received).unwrap();
@@ -177,7 +195,13 @@ mod tests {
     #[test]
     fn lies_are_refused_before_anything_is_allocated() {
         assert!(Outgoing::default().acknowledge(1).is_err());
-        assert!(Incoming::default().receive(1, b"x", drop).is_err());
-        assert!(Incoming::default().receive(0, &[0xff; 4], drop).unwrap_err().message.contains("over the limit"));
+        assert!(Incoming::default().receive(1, b"x", &mut Spares::default(), drop).is_err());
+        assert!(
+            Incoming::default()
+                .receive(0, &[0xff; 4], &mut Spares::default(), drop)
+                .unwrap_err()
+                .message
+                .contains("over the limit")
+        );
     }
 }

@@ -76,13 +76,13 @@ impl Node {
         if self.mail.blocked.is_some() {
             return Ok(false);
         }
-        let mut copy = Vec::new();
-        limits::reserve(&mut copy, data.len())?;
+        let mut copy = self.links.spares.take(data.len())?;
         copy.extend_from_slice(data);
+        let copy = self.links.spares.lend(copy);
         *self.mail.untaken.entry(node).or_default() += data.len() + ENVELOPE;
         match node == self.here.node {
-            true => self.mail.arrive(node, Letter { from, tag, data: copy.into() }, self.settings.memory_limit)?,
-            false => self.tell(node, &ToPeer::Letter { rank: from, tag }, vec![copy.into()], now),
+            true => self.mail.arrive(node, Letter { from, tag, data: copy }, self.settings.memory_limit)?,
+            false => self.tell(node, &ToPeer::Letter { rank: from, tag }, vec![copy], now),
         }
         Ok(true)
     }

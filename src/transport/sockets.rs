@@ -18,6 +18,8 @@ use crate::link::{Cause, ConnectionId};
 
 /// Small enough to stay in the cache between the kernel's copy and ours.
 const READ_SIZE: usize = 256 << 10;
+/// Most jobs never fill this much, and are spared the pages of more.
+const FIRST_READ_SIZE: usize = 16 << 10;
 /// How many reads one connection gets before others have their turn.
 const READS_PER_TURN: usize = 8;
 const PIECES_PER_WRITE: usize = 64;
@@ -53,7 +55,7 @@ impl Sockets {
     pub(super) fn new(registry: Registry, timeout: Duration) -> Self {
         let patience = (timeout / 4).clamp(Duration::from_secs(1), Duration::from_secs(10));
         let (connections, touched, unread, failed) = Default::default();
-        Self { registry, patience, connections, buffer: vec![0; READ_SIZE], touched, unread, failed }
+        Self { registry, patience, connections, buffer: vec![0; FIRST_READ_SIZE], touched, unread, failed }
     }
 
     /// Where other descriptors can be polled too.
@@ -87,7 +89,9 @@ impl Sockets {
                     receiver.received(id, &self.buffer[..length]);
                     connection.unanswered = connection.wants_quick_ack;
                     self.touched.extend(connection.unanswered.then_some(id));
-                    if length < READ_SIZE && !connection.hung_up {
+                    if length == self.buffer.len() {
+                        self.buffer.resize(READ_SIZE, 0);
+                    } else if !connection.hung_up {
                         return;
                     }
                 }

@@ -249,6 +249,13 @@ pub const UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR: ucp_ep_params_field = 256;
 pub type ucp_ep_params_field = ::std::os::raw::c_uint;
 pub const UCP_EP_CLOSE_FLAG_FORCE: ucp_ep_close_flags_t = 1;
 pub type ucp_ep_close_flags_t = ::std::os::raw::c_uint;
+pub const UCP_DATATYPE_CONTIG: ucp_dt_type = 0;
+pub const UCP_DATATYPE_STRIDED: ucp_dt_type = 1;
+pub const UCP_DATATYPE_IOV: ucp_dt_type = 2;
+pub const UCP_DATATYPE_GENERIC: ucp_dt_type = 7;
+pub const UCP_DATATYPE_SHIFT: ucp_dt_type = 3;
+pub const UCP_DATATYPE_CLASS_MASK: ucp_dt_type = 7;
+pub type ucp_dt_type = ::std::os::raw::c_uint;
 pub const UCP_AM_FLAG_WHOLE_MSG: ucp_am_cb_flags = 1;
 pub const UCP_AM_FLAG_PERSISTENT_DATA: ucp_am_cb_flags = 2;
 pub type ucp_am_cb_flags = ::std::os::raw::c_uint;
@@ -280,6 +287,21 @@ pub const UCP_AM_HANDLER_PARAM_FIELD_FLAGS: ucp_am_handler_param_field = 2;
 pub const UCP_AM_HANDLER_PARAM_FIELD_CB: ucp_am_handler_param_field = 4;
 pub const UCP_AM_HANDLER_PARAM_FIELD_ARG: ucp_am_handler_param_field = 8;
 pub type ucp_am_handler_param_field = ::std::os::raw::c_uint;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ucp_dt_iov {
+    pub buffer: *mut ::std::os::raw::c_void,
+    pub length: usize,
+}
+impl Default for ucp_dt_iov {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct ucp_params {
@@ -476,7 +498,6 @@ pub struct Api {
         count: usize,
         param: *const ucp_request_param_t,
     ) -> ucs_status_ptr_t,
-    pub ucp_am_data_release: unsafe extern "C" fn(worker: ucp_worker_h, data: *mut ::std::os::raw::c_void),
     pub ucp_request_check_status: unsafe extern "C" fn(request: *mut ::std::os::raw::c_void) -> ucs_status_t,
     pub ucp_request_free: unsafe extern "C" fn(request: *mut ::std::os::raw::c_void),
     pub ucp_worker_flush_nbx:
@@ -516,7 +537,6 @@ impl Api {
         let ucp_worker_set_am_recv_handler =
             unsafe { __library.get(b"ucp_worker_set_am_recv_handler\0") }.map(|sym| *sym)?;
         let ucp_am_send_nbx = unsafe { __library.get(b"ucp_am_send_nbx\0") }.map(|sym| *sym)?;
-        let ucp_am_data_release = unsafe { __library.get(b"ucp_am_data_release\0") }.map(|sym| *sym)?;
         let ucp_request_check_status = unsafe { __library.get(b"ucp_request_check_status\0") }.map(|sym| *sym)?;
         let ucp_request_free = unsafe { __library.get(b"ucp_request_free\0") }.map(|sym| *sym)?;
         let ucp_worker_flush_nbx = unsafe { __library.get(b"ucp_worker_flush_nbx\0") }.map(|sym| *sym)?;
@@ -541,7 +561,6 @@ impl Api {
             ucp_ep_close_nbx,
             ucp_worker_set_am_recv_handler,
             ucp_am_send_nbx,
-            ucp_am_data_release,
             ucp_request_check_status,
             ucp_request_free,
             ucp_worker_flush_nbx,
@@ -648,9 +667,6 @@ impl Api {
         param: *const ucp_request_param_t,
     ) -> ucs_status_ptr_t {
         unsafe { (self.ucp_am_send_nbx)(ep, id, header, header_length, buffer, count, param) }
-    }
-    pub unsafe fn ucp_am_data_release(&self, worker: ucp_worker_h, data: *mut ::std::os::raw::c_void) {
-        unsafe { (self.ucp_am_data_release)(worker, data) }
     }
     pub unsafe fn ucp_request_check_status(&self, request: *mut ::std::os::raw::c_void) -> ucs_status_t {
         unsafe { (self.ucp_request_check_status)(request) }

@@ -10,20 +10,18 @@ mod bindings;
 mod library;
 mod worker;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::RawFd;
 
 use bytes::{Buf, BufMut, Bytes};
 
-use self::worker::{HEADER, News, Worker};
+use self::worker::{HEADER, LONGEST_MESSAGE, News, Worker};
 use super::{Receiver, system};
-use crate::job::Rope;
 use crate::job::error::{ErrorKind, Result};
 use crate::job::settings::Settings;
+use crate::job::{Rope, take_front};
 use crate::link::{Cause, ConnectionId};
 
-/// Smaller pieces are copied together into one message.
-const SMALL: usize = 4096;
 /// Twice a link's window: more cannot be early in good faith.
 const MOST_EARLY_BYTES: usize = 8 << 20;
 /// How many rounds of progress UCX gets before the sockets have their turn.
@@ -103,9 +101,9 @@ impl Ucx {
     }
 
     pub(super) fn write(&mut self, id: ConnectionId, bytes: Rope) {
-        for run in bytes.chunk_by(|a, b| a.len() < SMALL && b.len() < SMALL) {
-            let data = if let [piece] = run { piece.clone() } else { run.concat().into() };
-            let Some(channel) = self.channels.by_id.get_mut(&id).filter(|_| !data.is_empty()) else { continue };
+        let mut rest: VecDeque<_> = bytes.into_iter().filter(|piece| !piece.is_empty()).collect();
+        while let Some(channel) = self.channels.by_id.get_mut(&id).filter(|_| !rest.is_empty()) {
+            let data = take_front(&mut rest, LONGEST_MESSAGE).collect();
             channel.sent += 1;
             let number = channel.sent - 1;
             self.send(id, number, data);
@@ -113,7 +111,7 @@ impl Ucx {
     }
 
     pub(super) fn close(&mut self, id: ConnectionId) {
-        self.send(id, CLOSE, Bytes::from_static(&[0]));
+        self.send(id, CLOSE, vec![Bytes::from_static(&[0])]);
         self.channels.remove(id);
     }
 
@@ -143,7 +141,7 @@ impl Ucx {
         any
     }
 
-    fn send(&mut self, id: ConnectionId, number: u64, data: Bytes) {
+    fn send(&mut self, id: ConnectionId, number: u64, data: Rope) {
         let Some(Channel { token, address: Some(address), .. }) = self.channels.by_id.get(&id) else { return };
         let mut header = [0; HEADER];
         let mut fields = header.as_mut_slice();

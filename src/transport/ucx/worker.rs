@@ -1,32 +1,50 @@
 //! A UCX context and worker behind a safe interface: active messages to addresses, and a descriptor
 //! that says when to make progress.
 
+use std::any::Any;
 use std::cell::RefCell;
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{CStr, CString, c_void};
 use std::os::fd::RawFd;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr::null_mut;
+use std::slice;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
 use super::bindings::*;
 use super::library::{self, complain};
+use crate::job::Rope;
 use crate::job::error::{Error, Result};
 use crate::job::settings::Settings;
 
 /// The size of a message's header.
 pub const HEADER: usize = 16;
+/// What fits one segment of UCX's TCP transport, beside the headers. More would be copied to be put together again.
+/// Larger segments are faster, but abort a receiver that expects these, and so would need a new wire version.
+pub const LONGEST_MESSAGE: usize = (64 << 10) - 256;
 const MESSAGE_ID: u32 = 0;
 /// How long a worker that is stopping waits for its sends to leave.
 const FLUSH_LIMIT: Duration = Duration::from_millis(250);
 
-/// What UCX's callbacks leave for us. They run only inside our own calls.
+type Taker = *mut dyn FnMut(News<'_>);
+
+/// What we share with UCX's callbacks. They run only inside our own calls.
 #[derive(Default)]
 struct Mailbox {
-    /// Header, data and length. UCX keeps the data until we release it.
-    messages: VecDeque<([u8; HEADER], *mut c_void, usize)>,
+    /// Set during progress, which is when messages come. Taking them where they lie saves a copy.
+    taker: Option<Taker>,
+    /// A panic must not unwind through UCX, so it waits here.
+    panic: Option<Box<dyn Any + Send>>,
     failures: Vec<(ucp_ep_h, ucs_status_t)>,
+}
+
+/// A message on its way. UCX gathers its pieces.
+struct Parcel {
+    header: [u8; HEADER],
+    places: Vec<ucp_dt_iov>,
+    _pieces: Rope,
 }
 
 /// Something that [`Worker::progress`] found.
@@ -109,11 +127,10 @@ impl Worker {
             | UCP_AM_HANDLER_PARAM_FIELD_FLAGS
             | UCP_AM_HANDLER_PARAM_FIELD_CB
             | UCP_AM_HANDLER_PARAM_FIELD_ARG;
-        let flags = UCP_AM_FLAG_WHOLE_MSG | UCP_AM_FLAG_PERSISTENT_DATA;
         let handler = ucp_am_handler_param_t {
             field_mask: fields.into(),
             id: MESSAGE_ID,
-            flags,
+            flags: UCP_AM_FLAG_WHOLE_MSG,
             cb: Some(on_message),
             arg: self.mailbox(),
         };
@@ -127,7 +144,7 @@ impl Worker {
             let status = self.api.ucp_worker_get_efd(self.worker, &mut self.descriptor);
             self.check("cannot wait for events", status)?;
             self.check("has no address", self.api.ucp_worker_get_address(self.worker, &mut address, &mut length))?;
-            self.address = Bytes::copy_from_slice(std::slice::from_raw_parts(address.cast(), length));
+            self.address = Bytes::copy_from_slice(slice::from_raw_parts(address.cast(), length));
             self.api.ucp_worker_release_address(self.worker, address);
         }
         Ok(())
@@ -152,13 +169,18 @@ impl Worker {
     }
 
     /// Sends a message, on an endpoint that is made if need be.
-    pub fn send(&mut self, address: &Bytes, header: [u8; HEADER], data: Bytes) -> Result<()> {
+    pub fn send(&mut self, address: &Bytes, header: [u8; HEADER], pieces: Rope) -> Result<()> {
         let endpoint = self.endpoint(address)?;
-        let (bytes, length) = (data.as_ptr(), data.len());
-        let parcel = Box::into_raw(Box::new((header, data)));
+        let place = |piece: &Bytes| ucp_dt_iov { buffer: piece.as_ptr().cast_mut().cast(), length: piece.len() };
+        let places: Vec<_> = pieces.iter().map(place).collect();
+        let parcel = Box::into_raw(Box::new(Parcel { header, places, _pieces: pieces }));
         let mut params = ucp_request_param_t {
-            op_attr_mask: UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_FLAGS,
+            op_attr_mask: UCP_OP_ATTR_FIELD_CALLBACK
+                | UCP_OP_ATTR_FIELD_USER_DATA
+                | UCP_OP_ATTR_FIELD_FLAGS
+                | UCP_OP_ATTR_FIELD_DATATYPE,
             flags: UCP_AM_SEND_FLAG_EAGER,
+            datatype: UCP_DATATYPE_IOV.into(),
             user_data: parcel.cast(),
             ..Default::default()
         };
@@ -166,8 +188,9 @@ impl Worker {
         // SAFETY: the parcel holds header and data until `on_sent` frees it. UCX calls that only if
         // it returns a request, so otherwise we free it here.
         unsafe {
-            let header = (&raw const (*parcel).0).cast();
-            let request = self.api.ucp_am_send_nbx(endpoint, MESSAGE_ID, header, HEADER, bytes.cast(), length, &params);
+            let Parcel { header, places, .. } = &*parcel;
+            let (header, count, places) = (header.as_ptr().cast(), places.len(), places.as_ptr().cast());
+            let request = self.api.ucp_am_send_nbx(endpoint, MESSAGE_ID, header, HEADER, places, count, &params);
             let Some(status) = status_of(request) else { return Ok(()) };
             drop(Box::from_raw(parcel));
             self.check("cannot send", status)
@@ -176,17 +199,18 @@ impl Worker {
 
     /// Makes one round of progress. Returns whether the worker is idle, and will signal its descriptor.
     pub fn progress(&mut self, mut take: impl FnMut(News<'_>)) -> bool {
-        // SAFETY: the worker is alive, and the mailbox is not borrowed while callbacks may run.
-        let events = unsafe { self.api.ucp_worker_progress(self.worker) };
-        let Mailbox { messages, failures } = self.mailbox.take();
-        let is_quiet = events == 0 && messages.is_empty() && failures.is_empty();
-        for (header, data, length) in messages {
-            // SAFETY: UCX keeps `length` bytes at `data` for us until this release.
-            unsafe {
-                take(News::Message(header, std::slice::from_raw_parts(data.cast(), length)));
-                self.api.ucp_am_data_release(self.worker, data);
-            }
+        let taker: &mut dyn FnMut(News<'_>) = &mut take;
+        // SAFETY: the worker is alive, and the mailbox is not borrowed while callbacks may run. Only the
+        // taker's lifetime is changed, and it leaves the mailbox right after the call.
+        let events = unsafe {
+            self.mailbox.borrow_mut().taker = Some(std::mem::transmute::<&mut dyn FnMut(News<'_>), Taker>(taker));
+            self.api.ucp_worker_progress(self.worker)
+        };
+        let Mailbox { panic, failures, .. } = self.mailbox.take();
+        if let Some(panic) = panic {
+            resume_unwind(panic);
         }
+        let is_quiet = events == 0 && failures.is_empty();
         for (endpoint, status) in failures {
             let Some((address, _)) = self.endpoints.extract_if(.., |_, known| *known == endpoint).next() else {
                 continue;
@@ -309,17 +333,20 @@ unsafe extern "C" fn on_message(
     length: usize,
     params: *const ucp_am_recv_param_t,
 ) -> ucs_status_t {
-    // SAFETY: the argument is our mailbox, and UCX's pointers are valid for the stated lengths.
+    // SAFETY: the argument is our mailbox, whose taker is alive while it is there. UCX's pointers are valid
+    // for the stated lengths, but for a rendezvous, which we never start.
     unsafe {
-        let can_keep = (*params).recv_attr & u64::from(UCP_AM_RECV_ATTR_FLAG_DATA) != 0;
-        match (*mailbox.cast::<RefCell<Mailbox>>()).try_borrow_mut() {
-            Ok(mut mailbox) if can_keep && header_length == HEADER && !data.is_null() => {
-                mailbox.messages.push_back((header.cast::<[u8; HEADER]>().read(), data, length))
+        let is_rendezvous = (*params).recv_attr & u64::from(UCP_AM_RECV_ATTR_FLAG_RNDV) != 0;
+        if let Ok(mut mailbox) = (*mailbox.cast::<RefCell<Mailbox>>()).try_borrow_mut()
+            && let Some(take) = mailbox.taker.filter(|_| header_length == HEADER && !is_rendezvous && !data.is_null())
+        {
+            let news = News::Message(header.cast::<[u8; HEADER]>().read(), slice::from_raw_parts(data.cast(), length));
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| (*take)(news))) {
+                (mailbox.taker, mailbox.panic) = (None, Some(panic));
             }
-            _ => return UCS_OK,
         }
     }
-    UCS_INPROGRESS
+    UCS_OK
 }
 
 unsafe extern "C" fn on_failure(mailbox: *mut c_void, endpoint: ucp_ep_h, status: ucs_status_t) {
@@ -333,7 +360,7 @@ unsafe extern "C" fn on_failure(mailbox: *mut c_void, endpoint: ucp_ep_h, status
 unsafe extern "C" fn on_sent(request: *mut c_void, _: ucs_status_t, parcel: *mut c_void) {
     // SAFETY: this is the parcel that `send` leaked, and UCX is done with it and with the request.
     unsafe {
-        drop(Box::from_raw(parcel.cast::<([u8; HEADER], Bytes)>()));
+        drop(Box::from_raw(parcel.cast::<Parcel>()));
         if let Ok(api) = library::load() {
             api.ucp_request_free(request);
         }

@@ -1,0 +1,114 @@
+//! Large buffers that are used again. The page faults of a fresh one cost more than filling it.
+
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use crate::job::error::Result;
+use crate::job::limits;
+use crate::job::time::Time;
+
+/// The allocator keeps smaller ones by itself.
+const LARGE: usize = 128 << 10;
+const MOST_BYTES: usize = 64 << 20;
+/// A job that has stopped sending holds none after this long.
+const LIFETIME: Duration = Duration::from_secs(1);
+
+type Stack = Mutex<Vec<Vec<u8>>>;
+
+/// The buffers that have come back.
+#[derive(Debug, Default)]
+pub struct Spares {
+    stack: Option<Arc<Stack>>,
+    expires: Option<Time>,
+}
+
+/// Any thread may drop it, also after its lender has gone.
+struct Loan(Vec<u8>, Weak<Stack>);
+
+impl Spares {
+    /// An empty buffer with room for `length` bytes.
+    pub fn take(&self, length: usize) -> Result<Vec<u8>> {
+        // A little slack lets messages of nearly one size share buffers. More would be memory that no quota counts.
+        let slack = if length < LARGE { 0 } else { length / 16 };
+        let spare = self.stack.as_ref().filter(|_| slack > 0).and_then(|stack| stack.lock().ok()?.pop());
+        if let Some(spare) = spare.filter(|spare| (length..=length + 2 * slack).contains(&spare.capacity())) {
+            return Ok(spare);
+        }
+        let mut buffer = Vec::new();
+        limits::reserve(&mut buffer, length + slack).map(|()| buffer)
+    }
+
+    /// Shares a buffer, which comes back when its last reader is done.
+    pub fn lend(&mut self, buffer: Vec<u8>) -> Bytes {
+        match buffer.len() {
+            ..LARGE => buffer.into(),
+            _ => Bytes::from_owner(Loan(buffer, Arc::downgrade(self.stack.get_or_insert_default()))),
+        }
+    }
+
+    pub(super) fn advance(&mut self, now: Time) {
+        if self.stack.is_some() && *self.expires.get_or_insert(now + LIFETIME) <= now {
+            *self = Self::default();
+        }
+    }
+
+    pub(super) fn deadline(&self) -> Option<Time> {
+        self.expires
+    }
+}
+
+impl AsRef<[u8]> for Loan {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        if let Some(stack) = self.1.upgrade()
+            && let Ok(mut stack) = stack.lock()
+            && stack.iter().chain([&self.0]).map(Vec::capacity).sum::<usize>() <= MOST_BYTES
+        {
+            self.0.clear();
+            stack.push(std::mem::take(&mut self.0));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn held(spares: &Spares) -> usize {
+        spares.stack.iter().map(|stack| stack.lock().unwrap().iter().map(Vec::capacity).sum::<usize>()).sum()
+    }
+
+    #[test]
+    fn a_buffer_comes_back_empty_once_nobody_reads_it() {
+        let mut spares = Spares::default();
+        let mut buffer = spares.take(LARGE).unwrap();
+        buffer.resize(LARGE, 7);
+        let bytes = spares.lend(buffer);
+        let (address, tail) = (bytes.as_ptr(), bytes.slice(5..));
+        drop(bytes);
+        assert_eq!(held(&spares), 0);
+        drop(tail);
+        let again = spares.take(LARGE + 20).unwrap();
+        assert_eq!((again.as_ptr(), again.len()), (address, 0));
+    }
+
+    #[test]
+    fn what_is_kept_is_bounded_in_size_and_time() {
+        let mut spares = Spares::default();
+        drop([(); 3].map(|()| spares.lend(vec![0; MOST_BYTES / 2])));
+        assert_eq!(held(&spares), MOST_BYTES);
+        assert!(spares.take(LARGE).unwrap().capacity() < 2 * LARGE);
+        let late = spares.lend(vec![0; LARGE]);
+        spares.advance(Time::ZERO);
+        spares.advance(spares.deadline().unwrap());
+        drop(late);
+        assert_eq!((held(&spares), spares.deadline()), (0, None));
+    }
+}
