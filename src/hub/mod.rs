@@ -166,6 +166,11 @@ impl Hub {
         self.finished
     }
 
+    /// Whether every node has left, and no more will come.
+    pub fn is_deserted(&self) -> bool {
+        self.departed == self.members.len() && self.spawns.is_idle()
+    }
+
     /// Prints a line, unless one with the same topic was printed.
     pub fn say(&mut self, topic: &str, text: &str) {
         if self.ended.is_none() && self.said.insert(topic.to_owned().into()) {
@@ -190,7 +195,7 @@ impl Hub {
                 break;
             }
         }
-        if self.departed == self.members.len() && self.spawns.is_idle() {
+        if self.is_deserted() {
             self.finish();
         }
     }

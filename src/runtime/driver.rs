@@ -5,6 +5,7 @@
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -17,7 +18,10 @@ use socket2::Socket;
 use tracing::Dispatch;
 
 use super::Config;
+use super::burst::{Burst, Departure, HOLD};
 use super::engine::{Engine, Role, WAKE, watch};
+use super::timer::Timer;
+use crate::job::Rank;
 use crate::job::error::{Error, Result};
 use crate::job::time::Time;
 use crate::transport::{Network, system};
@@ -33,10 +37,11 @@ struct State<R> {
     poller: Option<(Poll, Events)>,
     /// When a caller last polled.
     polled: Instant,
+    /// Any other work on the engine ends it, and sends what it holds.
+    burst: Option<Burst>,
     /// Threads that wait for the one that is polling.
     followers: usize,
     woken: bool,
-    stopping: bool,
     /// Whether `Shared::outer` shows that there is news.
     announced: bool,
     panic: Option<Error>,
@@ -45,6 +50,8 @@ struct State<R> {
 struct Shared<R> {
     state: Mutex<State<R>>,
     turned: Condvar,
+    /// Whether a caller has polled since our thread last looked.
+    is_tended: AtomicBool,
     waker: EventFd,
     /// The poller's own descriptor, which is readable when it has work.
     inner: OwnedFd,
@@ -55,7 +62,14 @@ struct Shared<R> {
 
 pub struct Driver<R: Role> {
     shared: Arc<Shared<R>>,
-    thread: Option<(JoinHandle<()>, Arc<EventFd>)>,
+    thread: Option<(JoinHandle<()>, Arc<Summons>)>,
+}
+
+/// What wakes our own thread even while callers run the loop.
+struct Summons {
+    stop: EventFd,
+    /// For messages that a burst holds back.
+    release: Timer,
 }
 
 fn event_descriptor() -> Result<EventFd> {
@@ -75,44 +89,60 @@ impl<R: Role> Driver<R> {
             engine,
             poller,
             polled: Instant::now(),
+            burst: None,
             followers: 0,
             woken: false,
-            stopping: false,
             announced: false,
             panic: None,
         };
         let shared = Arc::new(Shared {
             state: Mutex::new(state),
             turned: Condvar::new(),
+            is_tended: AtomicBool::new(false),
             waker,
             inner,
             outer: OnceLock::new(),
             log: config.dispatch(),
         });
+        shared.run(&mut shared.lock(), |_, _| ())?;
         let mut driver = Self { shared: shared.clone(), thread: None };
         if config.settings().thread {
-            let stop = Arc::new(event_descriptor()?);
-            let stop_seen = stop.clone();
-            driver.thread = Some((system::spawn("rollcall", move || shared.serve(&stop_seen))?, stop));
+            let summons = Arc::new(Summons { stop: event_descriptor()?, release: Timer::new()? });
+            let heard = summons.clone();
+            driver.thread = Some((system::spawn("rollcall", move || drop(shared.serve(&heard)))?, summons));
         }
         Ok(driver)
     }
 
     /// Does something to the state machine, and carries out what follows.
     pub fn call<T>(&self, work: impl FnOnce(&mut R, &mut Network, Time) -> Result<T>) -> Result<T> {
+        self.shared.call(self.shared.lock(), work).map(|(_, outcome)| outcome)
+    }
+
+    /// The same, for work that queues a message to a rank. In a [`Burst`], that is held back for a moment.
+    pub fn send<T>(&self, rank: Rank, bytes: usize, work: impl FnOnce(&mut R, Time) -> Result<T>) -> Result<T> {
         let mut state = self.shared.lock();
-        if state.poller.is_some() && state.polled.elapsed() > NEGLECT {
-            state = self.shared.turn(state, Some(Duration::ZERO))?;
-            state.polled = Instant::now();
+        let (mut burst, departure) = Burst::after(state.burst.take(), rank, bytes, Instant::now());
+        // Only our own thread can send them once the caller has turned to other things.
+        let summons = self.thread.as_ref().filter(|_| state.poller.is_some()).map(|(_, summons)| summons);
+        let is_held = summons.is_some_and(|summons| match departure {
+            Departure::Now => false,
+            Departure::First => summons.release.set(2 * HOLD),
+            Departure::Later => true,
+        });
+        if is_held {
+            let outcome = self.shared.guard(&mut state, |engine, now| work(&mut engine.role, now))?;
+            state.burst = Some(burst);
+            return outcome;
         }
-        let result = self.shared.run(&mut state, |engine, now| work(&mut engine.role, &mut engine.network, now));
-        if state.poller.is_none() && (state.panic.is_some() || state.engine.role.has_news()) {
-            let _ = self.shared.waker.write(1);
-        }
-        result?
+        let (mut state, outcome) = self.shared.call(state, |role, _, now| work(role, now))?;
+        burst.last = Instant::now();
+        state.burst = Some(burst).filter(|_| departure == Departure::Now);
+        Ok(outcome)
     }
 
     /// Runs the loop until `find` finds something. `None` if the time is up, or after [`Self::wake`].
+    /// When it finds nothing, it must leave the state machine nothing to do.
     pub fn wait<T>(
         &self,
         timeout: Option<Duration>,
@@ -120,16 +150,22 @@ impl<R: Role> Driver<R> {
     ) -> Result<Option<T>> {
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         let (mut state, mut has_looked) = (self.shared.lock(), false);
+        if state.burst.take().is_some_and(|burst| burst.is_holding()) {
+            self.shared.run(&mut state, |_, _| ())?;
+        }
         loop {
-            let found = self.shared.run(&mut state, |engine, now| find(&mut engine.role, now))??;
+            // Settling can bring news, so none may come between a look that finds nothing and the poll.
+            let found = self.shared.guard(&mut state, |engine, now| find(&mut engine.role, now))??;
+            if found.is_some() {
+                self.shared.run(&mut state, |_, _| ())?;
+            }
             let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             if found.is_some() || std::mem::take(&mut state.woken) || (has_looked && left == Some(Duration::ZERO)) {
                 return Ok(found);
             }
             has_looked = true;
             if state.poller.is_some() {
-                state = self.shared.turn(state, left)?;
-                state.polled = Instant::now();
+                state = self.shared.tend(state, left)?;
             } else {
                 state = self.shared.follow(state, left);
             }
@@ -186,9 +222,8 @@ impl<R: Role> Driver<R> {
 
 impl<R: Role> Drop for Driver<R> {
     fn drop(&mut self) {
-        if let Some((thread, stop)) = self.thread.take() {
-            self.shared.lock().stopping = true;
-            let _ = stop.write(1);
+        if let Some((thread, summons)) = self.thread.take() {
+            let _ = summons.stop.write(1);
             let _ = thread.join();
         }
     }
@@ -201,25 +236,44 @@ impl<R: Role> Shared<R> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Does some work on the engine, settles it, and tells whoever waits.
+    fn call<'a, T>(
+        &'a self,
+        mut state: Guard<'a, R>,
+        work: impl FnOnce(&mut R, &mut Network, Time) -> Result<T>,
+    ) -> Result<(Guard<'a, R>, T)> {
+        if state.poller.is_some() && state.polled.elapsed() > NEGLECT {
+            state = self.tend(state, Some(Duration::ZERO))?;
+        }
+        let outcome = self.run(&mut state, |engine, now| work(&mut engine.role, &mut engine.network, now))??;
+        Ok((state, outcome))
+    }
+
+    /// Does some work on the engine and settles it. Another thread's poll would not notice the news.
     fn run<T>(&self, state: &mut State<R>, work: impl FnOnce(&mut Engine<R>, Time) -> T) -> Result<T> {
+        state.burst = None;
+        let outcome = self.guard(state, |engine, now| (work(engine, now), engine.settle(now)).0);
+        if state.poller.is_none() && state.engine.role.has_news() {
+            let _ = self.waker.write(1);
+        }
+        outcome
+    }
+
+    /// Does some work that may panic, and tells whoever waits.
+    fn guard<T>(&self, state: &mut State<R>, work: impl FnOnce(&mut Engine<R>, Time) -> T) -> Result<T> {
         state.panic.clone().map_or(Ok(()), Err)?;
         let _log = self.log.as_ref().map(tracing::dispatcher::set_default);
-        let (engine, mut outcome) = (&mut state.engine, None);
+        let engine = &mut state.engine;
         let now = engine.now();
-        let caught = catch_unwind(AssertUnwindSafe(|| {
-            outcome = Some(work(engine, now));
-            engine.settle(now);
-        }));
-        if let Err(panic) = caught {
+        let outcome = catch_unwind(AssertUnwindSafe(|| work(engine, now))).map_err(|panic| {
             let error = system::internal(&*panic);
             // If enough still works, the others hear the true cause before they miss us.
             let _ = catch_unwind(AssertUnwindSafe(|| (engine.role.fail(&error, now), engine.settle(now))));
             let _ = catch_unwind(AssertUnwindSafe(|| engine.shut_down()));
-            state.panic = Some(error);
-        }
+            let _ = self.waker.write(1);
+            state.panic.insert(error).clone()
+        });
         self.announce(state);
-        state.panic.clone().map_or_else(|| Ok(outcome.expect("the work returned")), Err)
+        outcome
     }
 
     fn announce(&self, state: &mut State<R>) {
@@ -261,24 +315,83 @@ impl<R: Role> Shared<R> {
         state
     }
 
-    /// Our own thread.
-    fn serve(&self, stop: &EventFd) {
+    /// A caller's turn.
+    fn tend<'a>(&'a self, state: Guard<'a, R>, timeout: Option<Duration>) -> Result<Guard<'a, R>> {
+        let mut state = self.turn(state, timeout)?;
+        state.polled = Instant::now();
+        self.is_tended.store(true, Ordering::Relaxed);
+        Ok(state)
+    }
+
+    /// Our own thread. While callers tend the loop, it does not even take their lock.
+    fn serve(&self, Summons { stop, release }: &Summons) -> Result<()> {
         let mut descriptors =
-            [stop.as_fd(), self.inner.as_fd()].map(|descriptor| PollFd::new(descriptor, PollFlags::POLLIN));
+            [stop.as_fd(), release.as_fd(), self.inner.as_fd()].map(|source| PollFd::new(source, PollFlags::POLLIN));
         loop {
-            let _ = poll(&mut descriptors, PollTimeout::NONE);
-            let mut state = self.lock();
-            if state.poller.is_none() {
-                state = self.follow(state, None);
-            }
-            if state.stopping {
-                return;
-            } else if state.poller.is_none() || state.polled.elapsed() < Duration::from_millis(COURTESY.into()) {
-                drop(state);
-                let _ = poll(&mut descriptors[..1], COURTESY);
-            } else if self.turn(state, Some(Duration::ZERO)).is_err() {
-                return;
+            let was_tended = self.is_tended.swap(false, Ordering::Relaxed);
+            let _ = if was_tended {
+                poll(&mut descriptors[..2], COURTESY)
+            } else {
+                poll(&mut descriptors, PollTimeout::NONE)
+            };
+            let is_needed = || !was_tended && !self.is_tended.load(Ordering::Relaxed);
+            if descriptors[0].any() == Some(true) {
+                return Ok(());
+            } else if descriptors[1].any() == Some(true) && release.has_expired() {
+                self.run(&mut self.lock(), |_, _| ())?;
+            } else if is_needed() {
+                let state = self.lock();
+                drop(match state.poller {
+                    None => self.follow(state, None),
+                    Some(_) if is_needed() => self.turn(state, Some(Duration::ZERO))?,
+                    Some(_) => state,
+                });
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::link::{Action, Links};
+
+    /// Has something new whenever it is settled, as UCX may.
+    struct Counter(u32);
+
+    impl Role for Counter {
+        fn links(&mut self) -> &mut Links {
+            unreachable!("it has no connections")
+        }
+
+        fn advance(&mut self, _: &mut Network, _: Time) {
+            self.0 += 1;
+        }
+
+        fn next_action(&mut self) -> Option<Action> {
+            None
+        }
+
+        fn deadline(&self) -> Option<Time> {
+            None
+        }
+
+        fn has_news(&self) -> bool {
+            false
+        }
+
+        fn fail(&mut self, error: &Error, _: Time) {
+            unreachable!("{error}")
+        }
+    }
+
+    #[test]
+    fn a_waiter_looks_after_every_settling() {
+        let mut config = Config::new();
+        config.set("thread", "no").unwrap();
+        let (driver, mut seen) = (Driver::new(Counter(0), Vec::new(), &config).unwrap(), Vec::new());
+        let look = |counter: &mut Counter, _| Ok((seen.push(counter.0), None::<()>).1);
+        assert_eq!(driver.wait(Some(Duration::ZERO), look), Ok(None));
+        assert_eq!(seen, [1, 2]);
     }
 }

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Registry, Token};
-use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use socket2::Socket;
 
+use super::timer::Timer;
 use crate::job::error::{Error, Result};
 use crate::job::settings::{Path, Settings};
 use crate::job::time::Time;
@@ -31,6 +31,11 @@ pub trait Role: Send + 'static {
     fn deadline(&self) -> Option<Time>;
     /// Whether a caller who waits would find something.
     fn has_news(&self) -> bool;
+    /// Whether it has no more use for its ports. Left open with nobody polling, they would look like a
+    /// stopped process, which is waited for.
+    fn is_over(&self) -> bool {
+        false
+    }
     /// Ends the job.
     fn fail(&mut self, error: &Error, now: Time);
     /// Links can no longer be accepted.
@@ -80,15 +85,14 @@ pub struct Engine<R> {
     pub network: Network,
     listeners: Vec<Socket>,
     origin: Instant,
-    /// A descriptor, so that one poll covers deadlines too. It is only ever moved earlier.
-    timer: TimerFd,
+    /// It is only ever moved earlier.
+    timer: Timer,
     armed: Option<Time>,
 }
 
 impl<R: Role> Engine<R> {
     pub fn new(role: R, listeners: Vec<Socket>, registry: Registry, settings: &Settings) -> Result<Self> {
-        let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK);
-        let timer = timer.map_err(|error| system::error("cannot make a timer", error))?;
+        let timer = Timer::new()?;
         watch(&registry, timer.as_fd().as_raw_fd(), WAKE)?;
         listeners.iter().try_for_each(|listener| watch(&registry, listener.as_raw_fd(), LISTENER))?;
         Ok(Self {
@@ -134,14 +138,13 @@ impl<R: Role> Engine<R> {
                 break;
             }
         }
+        if self.role.is_over() {
+            self.shut_down();
+        }
         self.armed = self.armed.filter(|armed| *armed > now);
         let deadline = if is_behind || self.network.is_behind() { Some(now) } else { self.role.deadline() };
         if let Some(deadline) = deadline.filter(|deadline| self.armed.is_none_or(|armed| *deadline < armed)) {
-            // Zero would disarm it.
-            let delay =
-                deadline.saturating_sub(now).clamp(Duration::from_nanos(1), Duration::from_secs(u32::MAX.into()));
-            self.armed =
-                self.timer.set(Expiration::OneShot(delay.into()), TimerSetTimeFlags::empty()).ok().map(|()| deadline);
+            self.armed = self.timer.set(deadline.saturating_sub(now)).then_some(deadline);
         }
     }
 

@@ -147,6 +147,10 @@ impl Role for Served {
         self.hub.has_news()
     }
 
+    fn is_over(&self) -> bool {
+        self.hub.is_deserted()
+    }
+
     fn fail(&mut self, error: &Error, now: Time) {
         self.hub.end(1, &format!("the launcher: {error}"), now);
     }

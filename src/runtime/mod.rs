@@ -1,6 +1,7 @@
 //! The public objects: the state machines, driven by an event loop on real sockets.
 
 mod bootstrap;
+mod burst;
 mod config;
 mod driver;
 mod engine;
@@ -12,6 +13,7 @@ mod peer;
 mod ranks;
 mod server;
 mod socket_owner;
+mod timer;
 
 pub use self::config::Config;
 pub use self::hub::Hub;

@@ -144,7 +144,7 @@ impl Peer {
         };
         let sent = self
             .driver
-            .call(|server, _, now| attempt(server, now))?
+            .send(rank, data.len(), attempt)?
             .map_or_else(|| self.driver.wait(timeout, attempt), |()| Ok(Some(())))?;
         sent.ok_or_else(|| {
             ErrorKind::WouldBlock.because(format!("rank {rank} has not yet received what was sent before"))

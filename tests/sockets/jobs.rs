@@ -1,8 +1,10 @@
 //! Jobs that go well, and one that fails among others.
 
+use std::net::TcpStream;
 use std::sync::Barrier;
 use std::time::Duration;
 
+use rollcall::job::contact::Contact;
 use rollcall::{ErrorKind, Exit, Node, Peer};
 
 use crate::{PATIENCE, config, hub, peers, printed, wire_up};
@@ -42,6 +44,17 @@ fn a_rank_that_has_left_can_still_be_read() {
     assert_eq!(second.get(0, b"other", PATIENCE).unwrap_err().kind, ErrorKind::NotFound);
     assert_eq!(second.receive(PATIENCE).unwrap().data, "last words");
     assert_eq!(second.send(0, 0, b"", PATIENCE).unwrap_err().kind, ErrorKind::Gone);
+}
+
+/// The hub's goodbye may arrive as a reset. The node then calls again, and must not find a hub that is merely silent.
+#[test]
+fn a_hub_that_all_have_left_takes_no_more_calls() {
+    let config = config(&[]);
+    let hub = hub(&config, 2, 2);
+    let address = Contact::parse(hub.contact()).unwrap().addresses[0];
+    peers(&config, &hub, 2, wire_up);
+    assert_eq!(printed(&hub), "");
+    assert_eq!(TcpStream::connect(address).unwrap_err().kind(), std::io::ErrorKind::ConnectionRefused);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod documents;
 mod exhaustion;
 mod jobs;
+mod messages;
 mod resets;
 mod strangers;
 
