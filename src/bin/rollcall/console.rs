@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::{Deserialize, Serialize};
 
@@ -62,6 +63,7 @@ pub fn is_busy() -> bool {
 /// Also waits on a descriptor that another process made non-blocking, as ssh does to those it shares.
 pub fn write_all(descriptor: BorrowedFd, pieces: &[&[u8]]) -> io::Result<()> {
     let mut slices: Vec<_> = pieces.iter().filter(|piece| !piece.is_empty()).map(|piece| IoSlice::new(piece)).collect();
+    enlarge_pipe(descriptor, pieces.iter().map(|piece| piece.len()).sum());
     let mut rest = &mut slices[..];
     while !rest.is_empty() {
         match nix::sys::uio::writev(descriptor, rest) {
@@ -73,6 +75,16 @@ pub fn write_all(descriptor: BorrowedFd, pieces: &[&[u8]]) -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+/// Gives a pipe more room if `bytes` at once nearly fill it, so that its ends wake each other less often.
+/// A user's pipes share one quota, so the others keep their size.
+pub fn enlarge_pipe(descriptor: BorrowedFd, bytes: usize) {
+    const USUAL: usize = 64 << 10;
+    const LARGE: i32 = 1 << 20;
+    if bytes >= USUAL / 2 && fcntl(descriptor, FcntlArg::F_GETPIPE_SZ).is_ok_and(|size| size < LARGE) {
+        let _ = fcntl(descriptor, FcntlArg::F_SETPIPE_SZ(LARGE));
+    }
 }
 
 /// The status and message of a job whose output cannot be written. A closed pipe is silent, as under `head`.

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, OFlag, fcntl, open};
+use nix::fcntl::{OFlag, open};
 use nix::pty::{posix_openpt, ptsname_r, unlockpt};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::stat::Mode;
@@ -13,7 +13,7 @@ use nix::unistd::{pipe2, read};
 use rollcall::Rank;
 
 use super::order::{Style, Tags};
-use crate::console::Stream;
+use crate::console::{Stream, enlarge_pipe};
 
 /// Takes pieces of text, and writes them with nothing in between.
 pub type Sink = fn(Stream, &[&[u8]]) -> io::Result<()>;
@@ -22,7 +22,6 @@ pub type Sink = fn(Stream, &[&[u8]]) -> io::Result<()>;
 const LONGEST_LINE: usize = 1 << 20;
 /// Large enough to save system calls, small enough to stay in the cache.
 const READ_SIZE: usize = 256 << 10;
-const USUAL_PIPE_SIZE: usize = 64 << 10;
 /// Milliseconds of silence after which an unfinished line counts as a prompt.
 const PROMPT_DELAY: u16 = 100;
 
@@ -30,7 +29,6 @@ const PROMPT_DELAY: u16 = 100;
 pub struct Source {
     descriptor: OwnedFd,
     lines: Lines,
-    enlarged: bool,
 }
 
 impl Source {
@@ -46,14 +44,7 @@ impl Source {
             (Tags::OpenMpi, Stream::Output) => format!("[{},{rank}]<stdout>:", style.namespace),
             (Tags::OpenMpi, Stream::Error) => format!("[{},{rank}]<stderr>:", style.namespace),
         };
-        Ok((
-            Self {
-                descriptor,
-                lines: Lines { stream, tag, other_end, held: Vec::new(), mid_line: false },
-                enlarged: false,
-            },
-            writer,
-        ))
+        Ok((Self { descriptor, lines: Lines { stream, tag, other_end, held: Vec::new(), mid_line: false } }, writer))
     }
 }
 
@@ -159,10 +150,7 @@ pub fn forward(sources: Vec<Source>, leave: OwnedFd, prompts: bool, sink: Sink) 
                 (*slot, open) = (None, open - 1);
                 continue;
             }
-            // A user's pipes share one quota, so only those that fill up get more room.
-            if length >= USUAL_PIPE_SIZE / 2 && !std::mem::replace(&mut source.enlarged, true) {
-                let _ = fcntl(source.descriptor.as_fd(), FcntlArg::F_SETPIPE_SZ(LONGEST_LINE as i32));
-            }
+            enlarge_pipe(source.descriptor.as_fd(), length);
             source.lines.take(&buffer[..length], sink)?;
         }
     }
