@@ -82,6 +82,9 @@ impl Node {
             ("PMIX_MCA_ptl_base_max_msg_size", "2047".into()),
             // The topology that we hand out is the whole machine's, so hwloc has to apply the cpuset.
             ("HWLOC_THISSYSTEM_ALLOWED_RESOURCES", "1".into()),
+            // hwloc's own parser reads it faster than libxml2, which as a plugin also takes 4 ms to load.
+            ("HWLOC_LIBXML_IMPORT", "0".into()),
+            ("HWLOC_PLUGINS_BLACKLIST", "hwloc_xml_libxml".into()),
         ];
         if namespace.layout.size() as usize > self.settings.layout_ranks {
             // Reordering ranks is optional in MPI, and needs every rank's node id in advance.
