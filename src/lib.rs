@@ -52,7 +52,7 @@ pub use job::world::Namespace;
 pub use job::{Exit, Rank};
 pub use link::Route;
 pub use node::{Letter, NodeEvent, is_stale_variable};
-pub use runtime::{Config, Hub, Node, Peer, RankEnvironment, machine};
+pub use runtime::{Config, Hub, Node, Peer, PmiClient, RankEnvironment, machine, process};
 
 /// Property tests try the same cases on every run.
 #[cfg(test)]

@@ -151,11 +151,8 @@ pub extern "C" fn rollcall_node_rank_started(node: Option<&NodeHandle>, rank: u3
 #[unsafe(no_mangle)]
 pub extern "C" fn rollcall_node_rank_exited(node: Option<&NodeHandle>, rank: u32, wait_status: c_int) -> c_int {
     guard(|| {
-        let exit = match wait_status {
-            status if libc::WIFEXITED(status) => Exit::Code(libc::WEXITSTATUS(status)),
-            status if libc::WIFSIGNALED(status) => Exit::Signal(libc::WTERMSIG(status)),
-            status => return Err(invalid(format!("{status} is not the wait status of a process that has ended"))),
-        };
+        let exit = Exit::from_wait_status(wait_status)
+            .ok_or_else(|| invalid(format!("{wait_status} is not the wait status of a process that has ended")))?;
         given(node, "node")?.node.rank_exited(rank, exit)
     })
 }

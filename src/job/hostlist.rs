@@ -48,16 +48,21 @@ impl Group {
     }
 }
 
+/// The items of a list, without white space round them. What is in `[ranges]` separates nothing.
+pub fn split_outside_brackets(text: &str, separates: fn(char) -> bool) -> impl Iterator<Item = &str> {
+    let mut inside = false;
+    let separator = move |character| {
+        inside = (inside || character == '[') && character != ']';
+        !inside && separates(character)
+    };
+    text.split(separator).map(str::trim).filter(|item| !item.is_empty())
+}
+
 impl HostList {
     /// Reads names separated by commas or white space, each with any number of `[ranges]`.
     pub fn parse(text: &str) -> Result<Self> {
         let mut list = Self::default();
-        let mut inside = false;
-        let separator = |character: char| {
-            inside = (inside || character == '[') && character != ']';
-            !inside && (character == ',' || character.is_whitespace())
-        };
-        for pattern in text.split(separator).filter(|pattern| !pattern.is_empty()) {
+        for pattern in split_outside_brackets(text, |character| character == ',' || character.is_whitespace()) {
             list.expand("", pattern).map_err(|error| {
                 error.kind.because(format!("host list {:?}: {error}", super::text::one_line(pattern)))
             })?;

@@ -15,6 +15,8 @@ pub mod topology;
 pub mod world;
 
 use std::collections::VecDeque;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -85,6 +87,12 @@ pub enum Exit {
 }
 
 impl Exit {
+    /// Reads the status that `waitpid` gives. `None` if the process has only stopped or gone on.
+    pub fn from_wait_status(status: i32) -> Option<Self> {
+        let status = ExitStatus::from_raw(status);
+        status.code().map(Self::Code).or(status.signal().map(Self::Signal))
+    }
+
     /// The status that a shell would report, if the rank is known to have failed.
     pub fn failure(self) -> Option<i32> {
         match self {

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::driver::Driver;
 use super::server::{self, Server};
-use super::{Config, files, ranks};
+use super::{Config, files, process};
 use crate::job::error::{Result, invalid};
 use crate::job::world::Namespace;
 use crate::job::{Exit, Rank};
@@ -64,7 +64,7 @@ impl Node {
             has_finished,
         };
         this.environments = this.driver.call(|server, network, now| {
-            server.node.here.host.cpus = ranks::affinity(0).unwrap_or_default();
+            server.node.here.host.cpus = process::affinity(0).unwrap_or_default();
             server.node.here.host.directory = this.directory.as_ref().and_then(|path| path.to_str()).map(String::from);
             if config.awaits_starts {
                 server.node.await_starts();

@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::bootstrap::{self, Bootstrap};
+use super::bootstrap::Bootstrap;
 use super::driver::Driver;
 use super::server::{self, Server};
-use super::{Config, node};
+use super::{Config, node, pmi_client};
 use crate::job::call::{Answer, Call, Collect, Entry, Fence, Get, Operation, Owner, Reply, Scope, Ticket, Wait};
 use crate::job::error::{ErrorKind, Result, invalid};
 use crate::job::participants::Participants;
@@ -82,7 +82,7 @@ impl Peer {
     /// `PMI_FD`, else as a job of one. In the last two cases rank 0 runs the hub and prints its messages.
     pub fn join_from_environment(config: &Config) -> Result<Self> {
         if let Ok(contact) = std::env::var("ROLLCALL_CONTACT") {
-            return Self::join(config, &contact, bootstrap::number("ROLLCALL_RANK")?);
+            return Self::join(config, &contact, pmi_client::number("ROLLCALL_RANK")?);
         }
         let (bootstrap, contact, rank) = Bootstrap::new(config)?;
         let mut peer = Self::join(config, &contact, rank)?;

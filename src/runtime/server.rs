@@ -9,7 +9,7 @@ use socket2::{Domain, Socket, Type};
 
 use super::driver::Driver;
 use super::engine::{At, FIRST_ROLE_TOKEN, Role, watch};
-use super::{Config, hub, machine, ranks, socket_owner};
+use super::{Config, hub, machine, process, socket_owner};
 use crate::job::contact::Contact;
 use crate::job::error::{Error, ErrorKind, Result, invalid};
 use crate::job::settings::Settings;
@@ -104,7 +104,7 @@ impl Server {
         pidfd: Option<OwnedFd>,
         network: &Network,
     ) -> Result<()> {
-        self.node.rank_started(rank, pid.and_then(ranks::affinity))?;
+        self.node.rank_started(rank, pid.and_then(process::affinity))?;
         self.pmi.entry(rank).and_modify(|(_, theirs)| *theirs = None);
         if let Some(pidfd) = pidfd {
             watch(network.sockets.registry(), pidfd.as_raw_fd(), Token(FIRST_RANK + rank as usize))?;
@@ -182,7 +182,7 @@ impl Role for Server {
             Some(rank) => self
                 .pidfds
                 .remove(&rank)
-                .map_or(Ok(()), |pidfd| self.rank_exited(rank, ranks::exit_of(&pidfd), network, now)),
+                .map_or(Ok(()), |pidfd| self.rank_exited(rank, process::exit_of(&pidfd), network, now)),
         };
         if let Err(error) = result {
             self.fail(&error, now);

@@ -13,9 +13,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::ptr::null;
 use std::sync::OnceLock;
-use std::thread::JoinHandle;
 
-use nix::sys::signal::{SigSet, SigmaskHow};
 use rollcall::{Error, ErrorKind, Result};
 
 pub use environment::Environment;
@@ -165,12 +163,4 @@ pub fn log_error(text: &str) {
 /// Writes to Slurm's log.
 pub fn log_info(text: &str) {
     log(c"slurm_info", text);
-}
-
-/// Starts a thread that takes none of the host's signals.
-pub fn thread<T: Send + 'static>(name: &str, work: impl FnOnce() -> T + Send + 'static) -> Result<JoinHandle<T>> {
-    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK).map_err(failed("cannot block signals"))?;
-    let thread = std::thread::Builder::new().name(name.into()).spawn(work);
-    let _ = mask.thread_set_mask();
-    thread.map_err(failed("cannot start a thread (see ulimit -u)"))
 }

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use rollcall::process::spawn_thread;
 use rollcall::{Hub, HubEvent, Layout, Result, Settings};
 
 use super::spawn::Spawner;
@@ -51,11 +52,11 @@ impl Service {
             Server { host, hub: hub.clone(), components, spawner, verdict: None, kill_at: None, finished: false };
         if host.program != Program::Srun {
             let patience = settings.timeout;
-            return host::thread("rollcall-hub", move || server.in_daemon(patience)).map(|_| None);
+            return spawn_thread("rollcall-hub", move || server.in_daemon(patience)).map(|_| None);
         }
         let exited = tasks_exited.clone();
         let last_words = if settings.report || settings.trace.is_some() { LAST_WORDS } else { Duration::ZERO };
-        let thread = host::thread("rollcall-hub", move || server.in_srun(&exited, last_words))?;
+        let thread = spawn_thread("rollcall-hub", move || server.in_srun(&exited, last_words))?;
         Ok(Some(Self { hub, tasks_exited, thread }))
     }
 

@@ -16,10 +16,11 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::signal::SigSet;
 use rollcall::job::error::invalid;
+use rollcall::process::spawn_thread;
 use rollcall::{ErrorKind, Hub, Layout, Program, Result, Spawn};
 
 use super::room::{Room, job_options};
-use crate::host::{self, Component, Host, failed};
+use crate::host::{Component, Host, failed};
 
 const SOCKET: &str = "ROLLCALL_SLURM_PARENT";
 /// The ranks' commands and variables travel in the environment, where other users cannot read them.
@@ -104,7 +105,7 @@ impl Spawner {
         self.steps().running += 1;
         let spawner = self.clone();
         let work = move || spawner.conclude(id, spawner.run(id, &request.programs));
-        if let Err(error) = host::thread("rollcall-spawn", work) {
+        if let Err(error) = spawn_thread("rollcall-spawn", work) {
             self.conclude(id, Err(error));
         }
     }
@@ -264,7 +265,7 @@ impl Parent {
         writeln!(&socket, "{layout}").map_err(failed("the srun that spawned this step is gone"))?;
         let contact = read_line(&socket).ok_or_else(|| ErrorKind::Ended.because("the spawn was called off"))?;
         let id = step.id;
-        host::thread("rollcall-parent", move || {
+        spawn_thread("rollcall-parent", move || {
             read_line(&socket);
             host.kill(&id, true);
         })?;

@@ -12,6 +12,7 @@ use std::thread::JoinHandle;
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use rollcall::job::error::invalid;
+use rollcall::process::spawn_thread;
 use rollcall::{Error, Node, NodeEvent, Result};
 
 use crate::host::{self, Environment, Host, StepId, Task, failed};
@@ -80,10 +81,10 @@ fn serve(host: &Host, id: &StepId, name: &str, environment: &mut Environment) ->
     let ranks = Arc::new(Ranks::default());
     let (reporter, reports) = ranks::channel()?;
     let (served, killed) = (node.clone(), ranks.clone());
-    leftovers.thread = Some(host::thread("rollcall-node", move || await_end(&served, &killed))?);
+    leftovers.thread = Some(spawn_thread("rollcall-node", move || await_end(&served, &killed))?);
     let watched = node.clone();
     // This one ends by itself, once the tasks have started.
-    host::thread("rollcall-tasks", move || ranks.follow(reports, &watched))?;
+    spawn_thread("rollcall-tasks", move || ranks.follow(reports, &watched))?;
     Ok(State::Serving(Served { node, reporter, site_variables }))
 }
 

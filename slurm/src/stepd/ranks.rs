@@ -11,8 +11,8 @@ use nix::fcntl::OFlag;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::socket::{self, AddressFamily, ControlMessage, ControlMessageOwned, MsgFlags, SockFlag, SockType};
-use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
+use rollcall::process::exit_of_child;
 use rollcall::{Exit, Node, Rank, Result};
 
 use crate::host::failed;
@@ -92,12 +92,7 @@ impl Reports {
 impl Process {
     /// How it ended, if it has. slurmstepd must be left to reap it.
     fn exit(&self) -> Option<Exit> {
-        match waitid(Id::Pid(self.pid), WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT) {
-            Ok(WaitStatus::Exited(_, code)) => Some(Exit::Code(code)),
-            Ok(WaitStatus::Signaled(_, signal, _)) => Some(Exit::Signal(signal as i32)),
-            Ok(_) => None,
-            Err(_) => Some(Exit::Unknown),
-        }
+        exit_of_child(self.pid.as_raw())
     }
 
     fn kill(&self) {
@@ -200,6 +195,8 @@ impl Ranks {
 #[cfg(test)]
 mod tests {
     use std::process::Command;
+
+    use nix::sys::wait::{Id, WaitPidFlag, waitid};
 
     use super::*;
 

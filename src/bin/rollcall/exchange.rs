@@ -1,12 +1,8 @@
 //! How the ranks of `doctor` and `bench` talk before they trust the network: through their launcher's PMI-1,
 //! which works even where no node can reach another.
 
-use std::io::{BufRead, BufReader, Write};
-use std::os::fd::BorrowedFd;
-use std::os::unix::net::UnixStream;
-
-use anyhow::{Context, Result, ensure};
-use rollcall::{Config, HostList, Hub, Launch, Layout, Peer, Rank};
+use anyhow::{Result, ensure};
+use rollcall::{Config, HostList, Hub, Launch, Layout, Peer, PmiClient, Rank};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -14,8 +10,7 @@ use serde::de::DeserializeOwned;
 const LONGEST_VALUE: usize = 900;
 
 pub struct Exchange {
-    launcher: BufReader<UnixStream>,
-    job: String,
+    launcher: PmiClient,
     round: u32,
     pub rank: Rank,
     pub size: u32,
@@ -30,18 +25,7 @@ pub struct Circle {
 impl Exchange {
     /// `None` if no launcher that speaks PMI started us.
     pub fn open() -> Result<Option<Self>> {
-        let number = |name| std::env::var(name).ok().and_then(|value| value.parse::<u32>().ok());
-        let (Some(descriptor), Some(rank), Some(size)) = (number("PMI_FD"), number("PMI_RANK"), number("PMI_SIZE"))
-        else {
-            return Ok(None);
-        };
-        // SAFETY: the launcher left it open, and nothing here closes it. If it is not open, copying it fails.
-        let socket =
-            unsafe { BorrowedFd::borrow_raw(descriptor.try_into()?) }.try_clone_to_owned().context("PMI_FD")?;
-        let mut this = Self { launcher: BufReader::new(socket.into()), job: String::new(), round: 0, rank, size };
-        this.ask("init pmi_version=1 pmi_subversion=1", "")?;
-        this.job = this.ask("get_my_kvsname", "kvsname=")?;
-        Ok(Some(this))
+        Ok(PmiClient::open()?.map(|launcher| Self { round: 0, rank: launcher.rank, size: launcher.size, launcher }))
     }
 
     /// Every rank calls this. Those that have a value give it, and each gets the values of the ranks that it names.
@@ -54,7 +38,7 @@ impl Exchange {
         if let Some(own) = own {
             let text = hex::encode(postcard::to_stdvec(own)?) + ".";
             for (part, value) in text.as_bytes().chunks(LONGEST_VALUE).enumerate() {
-                self.ask(&format!("put {} value={}", self.key(self.rank, part), value.escape_ascii()), "")?;
+                self.launcher.put(&self.key(self.rank, part), value)?;
             }
         }
         self.barrier()?;
@@ -62,7 +46,7 @@ impl Exchange {
     }
 
     pub fn barrier(&mut self) -> Result<()> {
-        self.ask("barrier_in", "").map(drop)
+        Ok(self.launcher.barrier()?)
     }
 
     /// Gives every rank what rank 0 makes of all ranks' values.
@@ -100,32 +84,21 @@ impl Exchange {
         Ok(Circle { peer: place.map(|place| Peer::join(&config, &contact, place as Rank)).transpose()?, _hub: hub })
     }
 
-    /// Without this, a launcher takes our exit for a crash.
-    pub fn close(mut self) -> Result<()> {
-        self.ask("finalize", "").map(drop)
+    pub fn close(self) -> Result<()> {
+        Ok(self.launcher.finalize()?)
     }
 
     fn key(&self, rank: Rank, part: usize) -> String {
-        format!("kvsname={} key=rollcall-{}-{rank}-{part}", self.job, self.round)
+        format!("rollcall-{}-{rank}-{part}", self.round)
     }
 
     fn read<T: DeserializeOwned>(&mut self, rank: Rank) -> Result<T> {
         let mut text = String::new();
         while !text.ends_with('.') {
-            text += &self.ask(&format!("get {}", self.key(rank, text.len() / LONGEST_VALUE)), "value=")?;
+            let part = self.launcher.get(&self.key(rank, text.len() / LONGEST_VALUE))?;
+            ensure!(!part.is_empty(), "the launcher lost a value of rank {rank}");
+            text += &part;
         }
         Ok(postcard::from_bytes(&hex::decode(text.trim_end_matches('.'))?)?)
-    }
-
-    /// Returns what follows `field` in the answer.
-    fn ask(&mut self, command: &str, field: &str) -> Result<String> {
-        let name = command.split(' ').next().unwrap_or_default();
-        let mut answer = String::new();
-        let sent = self.launcher.get_ref().write_all(format!("cmd={command}\n").as_bytes());
-        sent.and_then(|()| self.launcher.read_line(&mut answer)).context("cannot talk to the launcher on PMI_FD")?;
-        let find = |field| answer.split_whitespace().find_map(|word| word.strip_prefix(field));
-        let value = find(field).filter(|value| !value.is_empty());
-        ensure!(value.is_some() && find("rc=").is_none_or(|code| code == "0"), "the launcher refused PMI's {name}");
-        Ok(value.unwrap_or_default().into())
     }
 }

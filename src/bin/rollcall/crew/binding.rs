@@ -1,8 +1,8 @@
 //! The CPUs that ranks may use.
 
 use anyhow::{Context, Result, ensure};
-use nix::sched::{CpuSet, sched_getaffinity};
-use nix::unistd::Pid;
+use nix::sched::CpuSet;
+use rollcall::process::affinity;
 use serde::{Deserialize, Serialize};
 
 /// What each rank is confined to.
@@ -18,11 +18,7 @@ pub enum Binding {
 
 /// The number of CPUs that this process may use.
 pub fn cpus() -> usize {
-    sched_getaffinity(Pid::from_raw(0)).map_or(1, |allowed| members(&allowed).count())
-}
-
-fn members(set: &CpuSet) -> impl Iterator<Item = usize> {
-    (0..CpuSet::count()).filter(|cpu| set.is_set(*cpu) == Ok(true))
+    affinity(0).map_or(1, |allowed| allowed.len())
 }
 
 impl Binding {
@@ -36,18 +32,18 @@ impl Binding {
             Self::Numa => "NUMANode",
         };
         let topology = rollcall::machine::topology().context("--bind-to needs hwloc 2 (libhwloc.so.15)")?;
-        let places = within(topology.objects(kind), &sched_getaffinity(Pid::from_raw(0))?)?;
+        let places = within(topology.objects(kind), &affinity(0).unwrap_or_default())?;
         ensure!(!places.is_empty(), "--bind-to: hwloc finds no {kind} among the CPUs that we may use");
         Ok(places)
     }
 }
 
-fn within(objects: &[Vec<u32>], allowed: &CpuSet) -> Result<Vec<CpuSet>> {
+fn within(objects: &[Vec<u32>], allowed: &[u32]) -> Result<Vec<CpuSet>> {
     let mut places = Vec::new();
     for object in objects {
         let mut place = CpuSet::new();
-        let mut cpus = object.iter().map(|cpu| *cpu as usize).filter(|cpu| allowed.is_set(*cpu) == Ok(true));
-        cpus.try_for_each(|cpu| place.set(cpu))?;
+        let mut cpus = object.iter().filter(|cpu| allowed.binary_search(cpu).is_ok());
+        cpus.try_for_each(|cpu| place.set(*cpu as usize))?;
         places.extend((place != CpuSet::new()).then_some(place));
     }
     Ok(places)
@@ -59,9 +55,8 @@ mod tests {
 
     #[test]
     fn places_stay_inside_the_cpuset() {
-        let mut allowed = CpuSet::new();
-        [1, 4, 5].into_iter().for_each(|cpu| allowed.set(cpu).unwrap());
-        let places = within(&[vec![0, 1], vec![2, 3], vec![4, 5]], &allowed).unwrap();
-        assert_eq!(places.iter().map(|place| members(place).collect()).collect::<Vec<Vec<_>>>(), [vec![1], vec![4, 5]]);
+        let places = within(&[vec![0, 1], vec![2, 3], vec![4, 5]], &[1, 4, 5]).unwrap();
+        let members = |place: &CpuSet| (0..8).filter(|cpu| place.is_set(*cpu).unwrap()).collect();
+        assert_eq!(places.iter().map(members).collect::<Vec<Vec<_>>>(), [vec![1], vec![4, 5]]);
     }
 }

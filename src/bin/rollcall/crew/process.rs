@@ -110,8 +110,7 @@ pub fn wait(pid: Pid) -> Exit {
     let mut status = 0;
     // SAFETY: `status` outlives the call. nix's wrapper would lose a death by a real-time signal.
     match Errno::result(unsafe { libc::waitpid(pid.as_raw(), &mut status, 0) }) {
-        Ok(_) if libc::WIFEXITED(status) => Exit::Code(libc::WEXITSTATUS(status)),
-        Ok(_) => Exit::Signal(libc::WTERMSIG(status)),
+        Ok(_) => Exit::from_wait_status(status).unwrap_or(Exit::Unknown),
         Err(Errno::EINTR) => wait(pid),
         Err(_) => Exit::Unknown,
     }

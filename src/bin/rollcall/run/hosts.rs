@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use rollcall::HostList;
+use rollcall::job::hostlist::split_outside_brackets;
 use rollcall::job::limits;
 use rollcall::job::text::meaningful_lines;
 
@@ -23,13 +24,8 @@ pub struct Entry {
 
 /// Reads `n1:4,n[2-3]:8,n4`.
 pub fn parse_list(text: &str) -> Result<Vec<Entry>> {
-    let mut inside = false;
-    let separator = |character| {
-        inside = (inside || character == '[') && character != ']';
-        character == ',' && !inside
-    };
     let mut entries = Vec::new();
-    for item in text.split(separator).map(str::trim).filter(|item| !item.is_empty()) {
+    for item in split_outside_brackets(text, |character| character == ',') {
         parse_item(item, &mut entries)?;
     }
     ensure!(!entries.is_empty(), "no host is named");
