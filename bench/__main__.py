@@ -28,6 +28,7 @@ SECTIONS: dict[str, Callable[[Testbed], str]] = {
     "faults": wide.faults,
     "wide": wide.wide,
     "nodes": scale.real,
+    "rank": scale.rank,
     "scale": scale.simulated,
 }
 

@@ -1,22 +1,13 @@
 """Messages through the C ABI, against a bare TCP socket and UCX's own benchmark."""
 
-import shutil
-import subprocess
 from functools import partial
 
 from measure import Contender, Sample, table, verdict
-from testbed import OURS, ROOT, Cluster, Shape, Testbed
+from testbed import OURS, Cluster, Shape, Testbed
 
 # Bytes, and as many messages as take about a tenth of a second.
 SIZES = [("8 B", 8, 4000), ("4 kB", 4 << 10, 3000), ("256 kB", 256 << 10, 400), ("16 MB", 16 << 20, 8)]
 PAIR = Shape(2, 1)
-
-
-def build(testbed: Testbed, channel: str, *options: str) -> str:
-    program = testbed.stage / f"exchange-{channel}"
-    sources = [ROOT / "bench/programs" / name for name in ["exchange.c", f"channel_{channel}.c"]]
-    subprocess.run(["cc", "-O2", "-Wall", f"-I{ROOT}/include", *sources, "-o", program, *options], check=True)
-    return str(program)
 
 
 def perftest(cluster: Cluster, mode: str, size: int, count: int) -> float:
@@ -38,9 +29,7 @@ def ours(cluster: Cluster, path: str, command: str) -> float:
 
 def exchange(testbed: Testbed) -> str:
     cluster = testbed.cluster
-    shutil.copy(testbed.build / "librollcall.so", testbed.stage / "librollcall.so.0")
-    library = build(testbed, "rollcall", f"{testbed.stage}/librollcall.so.0", f"-Wl,-rpath,{testbed.stage}")
-    bare = build(testbed, "tcp")
+    library, bare = (testbed.compile(name, "exchange.c", f"{name}.c") for name in ["channel_rollcall", "channel_tcp"])
     rows: dict[str, list[list[object]]] = {"ping-pong": [], "stream": []}
     for path, rival_name in [("tcp", "bare socket"), ("ucx", "`ucx_perftest`")]:
         for label, size, usual in SIZES:
@@ -50,7 +39,7 @@ def exchange(testbed: Testbed) -> str:
                 if path == "ucx":
                     rival = partial(perftest, cluster, mode, size, count)
                 rollcall: Contender = partial(ours, cluster, path, f"{library} {arguments}")
-                mine, theirs = testbed.race(3, {"rollcall": rollcall, "rival": rival}).values()
+                mine, theirs = testbed.race(9, {"rollcall": rollcall, "rival": rival}).values()
                 if mode == "stream":
                     mine, theirs = (Sample([size / each for each in sample.values]) for sample in (mine, theirs))
                 ratio = mine.median / theirs.median

@@ -24,7 +24,7 @@ def launch(testbed: Testbed) -> str:
         for ranks in [4, 16]:
             job = f"-n {ranks} {testbed.program(program)} {arguments.format(ranks)}"
             lines = [f"{launcher} {job}" for launcher in [rollcall(testbed), RIVALS[rival]]]
-            ours, theirs = testbed.race(7, {line: testbed.cluster.elapsed(line) for line in lines}).values()
+            ours, theirs = testbed.race(15, {line: testbed.cluster.elapsed(line) for line in lines}).values()
             rows.append([name, ranks, ours, rival, theirs, *gain(ours.median, theirs.median, target)])
     return table(["Whole job, ms", "Ranks", "rollcall", "Rival", "Its time", "Gain", "Target", ""], rows)
 

@@ -46,12 +46,12 @@ def bars(docs: Path, name: str, title: str, groups: Mapping[str, Mapping[str, Sa
     return save(figure, docs, name, title)
 
 
-def growth(docs: Path, name: str, title: str, panels: Mapping[str, Sequence[tuple[float, float]]]) -> str:
-    """One log-log panel for each measure, three in a row."""
-    rows = -(-len(panels) // 3)
+def growth(docs: Path, name: str, title: str, panels: Mapping[str, Sequence[tuple[float, float]]], per_row: int) -> str:
+    """One log-log panel for each measure."""
+    rows = -(-len(panels) // per_row)
     figure = Figure(figsize=(9, 2.5 * rows), layout="constrained")
     for index, (measure, points) in enumerate(panels.items()):
-        axes = figure.add_subplot(rows, 3, index + 1)
+        axes = figure.add_subplot(rows, per_row, index + 1)
         axes.loglog(*zip(*points, strict=True), marker="o", color=ROLLCALL)
         axes.set_title(measure, fontsize=10)
     return save(figure, docs, name, title)

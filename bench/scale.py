@@ -3,7 +3,7 @@
 import csv
 
 import plots
-from measure import number, table
+from measure import Sample, number, table
 from testbed import OURS, Shape, Testbed
 
 
@@ -21,6 +21,27 @@ def real(testbed: Testbed) -> str:
             report = cluster.run(f"ROLLCALL_REPORT=1 {cluster.srun(OURS, shape)} {wireup} 2>&1").output
             rows.append([shape, *samples.values(), f"`{report.partition('links: ')[2].splitlines()[0]}`"])
     return table(["`pmix_wireup`, ms", "`--mpi=none true`", "rollcall", "`--mpi=pmix`", "rollcall's links"], rows)
+
+
+def rank(testbed: Testbed) -> str:
+    """One real rank of a job whose other ranks never come."""
+    launcher = testbed.compile("one_rank", "one_rank.c")
+    sizes = [16, 64, 256, 1024, 4096, 10_000]
+    columns: dict[str, list[Sample]] = {}
+    for field, measure in [("init", "`PMIx_Init`, ms"), ("memory", "Memory, kB")]:
+        for version, stack in [(4, "pmix"), (5, "pmix5")]:
+            lines = [
+                f"{launcher} {nodes} {nodes * 100} {testbed.program(f'{stack}/pmix_init_cost')}" for nodes in sizes
+            ]
+            samples = testbed.race(3, {line: testbed.cluster.reported(line, field) for line in lines})
+            columns[f"{measure}; libpmix {version}"] = list(samples.values())
+    panels = {
+        name.replace("`", ""): [(nodes, sample.median) for nodes, sample in zip(sizes, samples, strict=True)]
+        for name, samples in columns.items()
+    }
+    rows = zip(map(number, sizes), (number(nodes * 100) for nodes in sizes), *columns.values(), strict=True)
+    plot = plots.growth(testbed.docs, "rank", "Cost of a rank by number of nodes", panels, per_row=2)
+    return f"{plot}\n\n{table(['Nodes', 'Ranks', *columns], rows)}"
 
 
 GROWTH = {
@@ -63,5 +84,5 @@ def simulated(testbed: Testbed) -> str:
         for columns, rows in [(GROWTH, growth), (ALGORITHMS, algorithms)]
     ]
     return "\n\n".join(
-        [model, plots.growth(testbed.docs, "scale", "Simulated cost by number of nodes", panels), *tables]
+        [model, plots.growth(testbed.docs, "scale", "Simulated cost by number of nodes", panels, per_row=3), *tables]
     )

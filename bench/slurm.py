@@ -12,7 +12,7 @@ def steps(testbed: Testbed) -> str:
     added: list[list[object]] = []
     whole: list[list[object]] = []
     bars: dict[str, dict[str, Sample]] = {}
-    for shape, runs in [(Shape(1, 1), 21), (Shape(4, 4), 9), (Shape(16, 1), 7), (Shape(16, 4), 5)]:
+    for shape, runs in [(Shape(1, 1), 51), (Shape(4, 4), 31), (Shape(16, 1), 15), (Shape(16, 4), 7)]:
         contenders = {"--mpi=none true": cluster.elapsed(f"{cluster.srun('none', shape)} true", "")}
         for name, plugin in [("rollcall", OURS), ("--mpi=pmix", "pmix")]:
             contenders[name] = cluster.elapsed(f"{cluster.srun(plugin, shape)} {wireup}")
@@ -22,7 +22,7 @@ def steps(testbed: Testbed) -> str:
         added.append([shape, floor, ours, stock, " / ".join(map(number, costs)), *gain(*costs, 10)])
     for shape in [Shape(16, 1), Shape(16, 4)]:
         lines = {plugin: f"{cluster.srun(plugin, shape)} {hello} {shape.ranks}" for plugin in [OURS, "pmix"]}
-        ours, stock = testbed.race(5, {plugin: cluster.elapsed(line) for plugin, line in lines.items()}).values()
+        ours, stock = testbed.race(9, {plugin: cluster.elapsed(line) for plugin, line in lines.items()}).values()
         whole.append([shape, ours, stock, *gain(ours.median, stock.median, 2)])
     header = ["`pmix_wireup`, ms", "`--mpi=none true`", "rollcall", "`--mpi=pmix`", "Added", "Gain", "Target", ""]
     return "\n\n".join(
@@ -47,7 +47,7 @@ def rounds(testbed: Testbed) -> str:
         launchers = {"rollcall": cluster.srun(OURS, shape)}
         launchers |= {fence: f"SLURM_PMIX_FENCE={fence} {cluster.srun('pmix', shape)}" for fence in ["tree", "ring"]}
         contenders = {name: cluster.reported(f"{srun} {wireup} {mode} {count}") for name, srun in launchers.items()}
-        ours, tree, ring = testbed.race(5, contenders).values()
+        ours, tree, ring = testbed.race(9, contenders).values()
         rows.append([f"`{mode}`", shape, ours, tree, ring, *gain(ours.median, min(tree.median, ring.median), target)])
     return table(["Round, µs", "Shape", "rollcall", "`pmix`, tree", "`pmix`, ring", "Gain", "Target", ""], rows)
 

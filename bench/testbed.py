@@ -108,6 +108,7 @@ class Testbed:
             # The hosts cannot see /tmp, where the checkout may be.
             stage = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rollcall-bench-", dir="/var/tmp")))
             shutil.copy(build / "libmpi_pmix_rollcall.so", stage / "mpi_pmix_rollcall.so")
+            shutil.copy(build / "librollcall.so", stage / "librollcall.so.0")
             shutil.copy(build / "rollcall", stage)
             shutil.copy(ROOT / "scripts/cluster", stage)
             yield Testbed(build, docs, stage, runs, cleanup)
@@ -133,6 +134,14 @@ class Testbed:
         path = self.stage / name
         subprocess.run(["make", "-sC", ROOT / "tests/programs", f"OUT={self.stage}", path], env=ENVIRONMENT, check=True)
         return str(path)
+
+    def compile(self, name: str, *sources: str) -> str:
+        """Builds files of bench/programs, with librollcall for those that call it, and returns the program's path."""
+        library, program = self.stage / "librollcall.so.0", self.stage / name
+        files = [ROOT / "bench/programs" / source for source in sources]
+        options = ["-O2", "-Wall", f"-I{ROOT}/include", f"-Wl,--as-needed,-rpath,{self.stage}"]
+        subprocess.run(["cc", *options, *files, library, "-o", program], check=True)
+        return str(program)
 
     def race(self, runs: int, contenders: Mapping[str, Contender]) -> dict[str, Sample]:
         return race(self.runs or runs, contenders)
