@@ -1,7 +1,6 @@
 //! The public objects: the state machines, driven by an event loop on real sockets.
 
 mod bootstrap;
-mod burst;
 mod config;
 mod driver;
 mod engine;
