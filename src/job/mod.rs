@@ -7,6 +7,7 @@ pub mod hostlist;
 pub mod layout;
 pub mod limits;
 pub mod participants;
+mod rope;
 pub mod session;
 pub mod settings;
 pub mod text;
@@ -14,44 +15,15 @@ pub mod time;
 pub mod topology;
 pub mod world;
 
-use std::collections::VecDeque;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
-use bytes::Bytes;
 use serde::{Deserialize, Serialize};
+
+pub use self::rope::{Rope, RopeBuilder, fill, rope_length, take_front};
 
 /// A process's number within its namespace.
 pub type Rank = u32;
-
-/// One byte string held as pieces, so that large values travel by reference.
-pub type Rope = Vec<Bytes>;
-
-/// The number of bytes in a rope.
-pub fn rope_length(rope: &[Bytes]) -> usize {
-    rope.iter().map(Bytes::len).sum()
-}
-
-/// Takes up to `most` bytes off the front of a queue, in the pieces that they come in.
-pub fn take_front(queue: &mut VecDeque<Bytes>, mut most: usize) -> impl Iterator<Item = Bytes> {
-    std::iter::from_fn(move || {
-        let piece = match queue.front_mut()? {
-            _ if most == 0 => return None,
-            front if front.len() > most => front.split_to(most),
-            _ => queue.pop_front()?,
-        };
-        most -= piece.len();
-        Some(piece)
-    })
-}
-
-/// Moves bytes into `buffer` until it holds `length`. Returns whether it does.
-pub fn fill(buffer: &mut Vec<u8>, length: usize, bytes: &mut &[u8]) -> bool {
-    let (taken, rest) = bytes.split_at(length.saturating_sub(buffer.len()).min(bytes.len()));
-    buffer.extend_from_slice(taken);
-    *bytes = rest;
-    buffer.len() >= length
-}
 
 /// A node, numbered across all namespaces of a job. A node serves one namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

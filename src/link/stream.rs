@@ -11,23 +11,20 @@ use bytes::Bytes;
 use super::frame::Header;
 use super::spares::Spares;
 use crate::job::error::{Result, invalid};
-use crate::job::{Rope, fill, limits, rope_length, take_front};
+use crate::job::{Rope, RopeBuilder, fill, limits, rope_length, take_front};
 
 /// The most bytes on their way at once, which bounds what a path or the hub has to buffer.
 pub const WINDOW: u64 = 4 << 20;
 /// The most bytes in one frame.
 pub const CHUNK: usize = 512 << 10;
 
-/// Pieces below this size are copied together, which is cheaper than tracking each.
-const SMALL: usize = 1024;
-
 /// What was sent or is still to be, until it is acknowledged.
 #[derive(Debug, Default)]
 pub struct Outgoing {
     in_flight: VecDeque<Bytes>,
     unsent: VecDeque<Bytes>,
-    /// Small pieces that come after all of `unsent`.
-    gathered: Vec<u8>,
+    /// Messages since the last frame, which come after all of `unsent`.
+    gathered: RopeBuilder,
     acknowledged: u64,
     sent: u64,
     /// How far `sent` was before the rewinds.
@@ -39,23 +36,9 @@ impl Outgoing {
     /// Queues one message, without copying its large pieces.
     pub fn push(&mut self, message: Rope) {
         let length = rope_length(&message);
-        self.gathered.reserve(4 + length.min(SMALL));
-        self.gathered.extend_from_slice(&(length as u32).to_le_bytes());
-        for piece in message {
-            if piece.len() < SMALL {
-                self.gathered.extend_from_slice(&piece);
-            } else {
-                self.seal();
-                self.unsent.push_back(piece);
-            }
-        }
+        self.gathered.copy(&(length as u32).to_le_bytes());
+        message.iter().for_each(|piece| self.gathered.push(piece));
         self.end += 4 + length as u64;
-    }
-
-    fn seal(&mut self) {
-        if !self.gathered.is_empty() {
-            self.unsent.push_back(std::mem::take(&mut self.gathered).into());
-        }
     }
 
     /// Bytes that the peer has not acknowledged, sent or not.
@@ -75,7 +58,7 @@ impl Outgoing {
 
     /// The next frame. It is a bare acknowledgement if nothing can be sent.
     pub fn frame(&mut self, received: u64) -> Rope {
-        self.seal();
+        self.unsent.extend(self.gathered.take());
         let (offset, mut frame) = (self.sent, Vec::with_capacity(4));
         frame.push(Bytes::new());
         let room = if self.can_send() { CHUNK } else { 0 };
@@ -162,7 +145,7 @@ mod tests {
     proptest::proptest! {
         #![proptest_config(crate::seeded())]
         #[test]
-        fn paths_may_break_at_any_byte(messages in vec(vec(0..255u8, 0..2 * SMALL), 1..20), cuts in vec((0..8 * SMALL, proptest::bool::ANY), 0..20)) {
+        fn paths_may_break_at_any_byte(messages in vec(vec(0..255u8, 0..4000), 1..20), cuts in vec((0..16_000usize, proptest::bool::ANY), 0..20)) {
             let (mut sender, mut receiver, mut delivered) = (Outgoing::default(), Incoming::default(), Vec::new());
             messages.iter().for_each(|message| sender.push(vec![message.clone().into()]));
             for (cut, acknowledge) in cuts.into_iter().chain([(usize::MAX, true)]) {

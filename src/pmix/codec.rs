@@ -6,10 +6,7 @@
 use bytes::{Buf, Bytes};
 
 use crate::job::error::{Error, Result, invalid};
-use crate::job::{Rank, Rope, rope_length};
-
-/// Pieces from this size up are passed by reference.
-const LARGE: usize = 4096;
+use crate::job::{Rank, Rope, RopeBuilder, rope_length};
 
 /// How a client writes integers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -161,40 +158,34 @@ fn cut_short() -> Error {
 #[derive(Debug)]
 pub struct Writer {
     pub encoding: Encoding,
-    rope: Rope,
-    tail: Vec<u8>,
+    bytes: RopeBuilder,
 }
 
 impl Writer {
     pub fn new(encoding: Encoding) -> Self {
-        Self { encoding, rope: Vec::new(), tail: Vec::with_capacity(64) }
+        Self { encoding, bytes: RopeBuilder::default() }
     }
 
     pub fn finish(mut self) -> Rope {
-        self.rope.push(self.tail.into());
-        self.rope
+        self.bytes.take()
     }
 
     /// The same in one piece.
     pub fn into_bytes(self) -> Bytes {
-        if self.rope.is_empty() { self.tail.into() } else { self.finish().concat().into() }
+        <[_; 1]>::try_from(self.finish()).map_or_else(|rope| rope.concat().into(), |[whole]| whole)
     }
 
     pub fn byte(&mut self, byte: u8) -> &mut Self {
-        self.tail.push(byte);
-        self
+        self.copy(&[byte])
     }
 
     pub fn copy(&mut self, bytes: &[u8]) -> &mut Self {
-        self.tail.extend_from_slice(bytes);
+        self.bytes.copy(bytes);
         self
     }
 
     pub fn raw(&mut self, bytes: &Bytes) -> &mut Self {
-        if bytes.len() < LARGE {
-            return self.copy(bytes);
-        }
-        self.rope.extend([std::mem::take(&mut self.tail).into(), bytes.clone()]);
+        self.bytes.push(bytes);
         self
     }
 
@@ -245,8 +236,8 @@ impl Writer {
     pub fn nested(&mut self, body: impl FnOnce(&mut Self)) -> &mut Self {
         let mut inner = Self::new(self.encoding);
         body(&mut inner);
-        self.size(rope_length(&inner.rope) + inner.tail.len());
-        inner.finish().iter().fold(self, Self::raw)
+        let inner = inner.finish();
+        inner.iter().fold(self.size(rope_length(&inner)), Self::raw)
     }
 
     /// The counterpart of [`Reader::list`].

@@ -8,11 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::job::call::Entry;
 use crate::job::error::{Error, Result, invalid};
-use crate::job::{NodeId, Process, Rope, rope_length};
+use crate::job::{NodeId, Process, Rope, RopeBuilder, rope_length};
 
 const HEADER: usize = 12;
-/// Values below this size are copied together, which is cheaper than tracking each.
-const SMALL: usize = 1024;
 
 /// Changes of one rank, each with its version.
 #[derive(Clone, Debug, PartialEq)]
@@ -41,18 +39,14 @@ pub fn encode(node: NodeId, updates: &[Update]) -> Rope {
         Index { owner: *owner, version: *version, changes }
     });
     let index = postcard::to_stdvec(&index.collect::<Vec<_>>()).expect("indexes can be encoded");
-    let (mut rope, mut small) = (vec![Bytes::new()], index);
-    for (_, Entry { value, .. }) in updates.iter().flat_map(|update| &update.changes) {
-        match value.len() {
-            ..SMALL => small.extend_from_slice(value),
-            _ => rope.extend([std::mem::take(&mut small).into(), value.clone()]),
-        }
-    }
-    rope.push(small.into());
+    let mut body = RopeBuilder::default();
+    body.copy(&index);
+    updates.iter().flat_map(|update| &update.changes).for_each(|(_, entry)| body.push(&entry.value));
+    let mut rope = body.take();
     let mut header = Vec::with_capacity(HEADER);
     header.put_u64_le(rope_length(&rope) as u64);
     header.put_u32_le(node.0);
-    rope[0] = header.into();
+    rope.insert(0, header.into());
     rope
 }
 
