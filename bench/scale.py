@@ -6,20 +6,30 @@ import plots
 from measure import Sample, number, table
 from testbed import OURS, Shape, Testbed
 
+LARGEST = 256
+
 
 def real(testbed: Testbed) -> str:
     wireup = f"{testbed.program('pmix/pmix_wireup')} collect 256 1"
     rows = []
-    with testbed.new_cluster(256) as cluster:
-        for nodes in [16, 64, 256]:
+    with testbed.new_cluster(LARGEST) as cluster:
+        for nodes in [16, 64, LARGEST]:
             shape = Shape(nodes, 1)
-            contenders = {"none": cluster.elapsed(f"{cluster.srun('none', shape)} true", "")}
-            contenders |= {
-                plugin: cluster.elapsed(f"{cluster.srun(plugin, shape)} {wireup}") for plugin in [OURS, "pmix"]
-            }
-            samples = testbed.race(3, contenders)
             report = cluster.run(f"ROLLCALL_REPORT=1 {cluster.srun(OURS, shape)} {wireup} 2>&1").output
-            rows.append([shape, *samples.values(), f"`{report.partition('links: ')[2].splitlines()[0]}`"])
+            floor = cluster.elapsed(f"{cluster.srun('none', shape)} true", "")
+            ours = cluster.elapsed(f"{cluster.srun(OURS, shape)} {wireup}")
+            stock = cluster.elapsed(f"timeout -k 5 45 {cluster.srun('pmix', shape)} {wireup}")
+            cells: list[object]
+            if nodes < LARGEST:
+                cells = [*testbed.race(3, {"none": floor, OURS: ours, "pmix": stock}).values()]
+            else:
+                # Slurm's plugin may hang here and leave the cluster unusable, so it runs last, and once.
+                cells = [*testbed.race(3, {"none": floor, OURS: ours}).values()]
+                try:
+                    cells.append(number(stock()))
+                except SystemExit:
+                    cells.append("no result in 45 s")
+            rows.append([shape, *cells, f"`{report.partition('links: ')[2].splitlines()[0]}`"])
     return table(["`pmix_wireup`, ms", "`--mpi=none true`", "rollcall", "`--mpi=pmix`", "rollcall's links"], rows)
 
 

@@ -117,6 +117,8 @@ class Testbed:
     def new_cluster(self, nodes: int) -> Iterator[Cluster]:
         name = f"bench{os.getpid()}_{nodes}"
         options = ["--plugins", str(self.stage), "--mpi-conf", "RollcallAllowUCX=yes"]
+        # Hundreds of nodes on a few cores outlast Slurm's usual 10 s.
+        options += ["--slurm-conf", "MessageTimeout=60"]
         command = [str(ROOT / "scripts/cluster"), name, "hold", str(nodes), *options]
         pipe = subprocess.PIPE
         with subprocess.Popen(command, env=ENVIRONMENT, stdin=pipe, stdout=pipe, start_new_session=True) as keeper:
