@@ -141,11 +141,17 @@ mod tests {
     use super::super::frame::Decoder;
     use super::*;
     use proptest::collection::vec;
+    use proptest::prelude::{Strategy, prop_oneof};
+
+    /// Messages, and the breaks of their paths. Short ones are often cut in a header, and long ones are not gathered.
+    fn traffic(longest: usize, furthest: usize) -> impl Strategy<Value = (Vec<Vec<u8>>, Vec<(usize, bool)>)> {
+        (vec(vec(0..255u8, 0..longest), 1..20), vec((0..furthest, proptest::bool::ANY), 0..20))
+    }
 
     proptest::proptest! {
-        #![proptest_config(crate::seeded())]
+        #![proptest_config(proptest::test_runner::Config { cases: 512, ..crate::seeded() })]
         #[test]
-        fn paths_may_break_at_any_byte(messages in vec(vec(0..255u8, 0..4000), 1..20), cuts in vec((0..16_000usize, proptest::bool::ANY), 0..20)) {
+        fn paths_may_break_at_any_byte((messages, cuts) in prop_oneof![traffic(50, 400), traffic(4000, 16_000)]) {
             let (mut sender, mut receiver, mut delivered) = (Outgoing::default(), Incoming::default(), Vec::new());
             messages.iter().for_each(|message| sender.push(vec![message.clone().into()]));
             for (cut, acknowledge) in cuts.into_iter().chain([(usize::MAX, true)]) {
