@@ -76,13 +76,13 @@ impl<R: Role> Driver<R> {
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         let (mut state, mut has_looked) = (self.shared.lock(), false);
         if state.burst.take().is_some_and(|burst| burst.is_holding()) {
-            self.shared.run(&mut state, |_, _| ())?;
+            self.shared.settle(&mut state)?;
         }
         loop {
             // Settling can bring news, so none may come between a look that finds nothing and the poll.
             let found = self.shared.guard(&mut state, |engine, now| find(&mut engine.role, now))??;
             if found.is_some() {
-                self.shared.run(&mut state, |_, _| ())?;
+                self.shared.settle(&mut state)?;
             }
             let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             if found.is_some() || std::mem::take(&mut state.woken) || (has_looked && left == Some(Duration::ZERO)) {

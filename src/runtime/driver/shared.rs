@@ -109,7 +109,7 @@ impl<R: Role> Shared<R> {
             outer: OnceLock::new(),
             log: config.dispatch(),
         };
-        shared.run(&mut shared.lock(), |_, _| ())?;
+        shared.settle(&mut shared.lock())?;
         Ok(shared)
     }
 
@@ -129,8 +129,13 @@ impl<R: Role> Shared<R> {
         Ok((state, outcome))
     }
 
+    /// Carries out what the state machine has queued.
+    pub fn settle(&self, state: &mut State<R>) -> Result<()> {
+        self.run(state, |_, _| ())
+    }
+
     /// Does some work on the engine and settles it. Another thread's poll would not notice the news.
-    pub fn run<T>(&self, state: &mut State<R>, work: impl FnOnce(&mut Engine<R>, Time) -> T) -> Result<T> {
+    fn run<T>(&self, state: &mut State<R>, work: impl FnOnce(&mut Engine<R>, Time) -> T) -> Result<T> {
         state.burst = None;
         let outcome = self.guard(state, |engine, now| (work(engine, now), engine.settle(now)).0);
         if state.is_polling() && state.engine.role.has_news() {
@@ -242,7 +247,7 @@ impl<R: Role> Shared<R> {
             if descriptors[0].any() == Some(true) {
                 return Ok(());
             } else if descriptors[1].any() == Some(true) && release.has_expired() {
-                self.run(&mut self.lock(), |_, _| ())?;
+                self.settle(&mut self.lock())?;
             } else if is_needed() {
                 let state = self.lock();
                 drop(match state.poller {
