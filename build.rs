@@ -19,8 +19,13 @@ fn header() {
         println!("cargo::rerun-if-changed={path}");
     }
     let config = cbindgen::Config::from_file("cbindgen.toml").expect("cbindgen.toml is valid");
-    let header = cbindgen::Builder::new().with_config(config).with_src("src/ffi/mod.rs").generate();
-    header.expect("the C ABI can be written as a header").write_to_file("include/rollcall.h");
+    let header = cbindgen::Builder::new()
+        .with_config(config)
+        .with_src("src/ffi/mod.rs")
+        .generate();
+    header
+        .expect("the C ABI can be written as a header")
+        .write_to_file("include/rollcall.h");
 }
 
 #[cfg(feature = "generate")]

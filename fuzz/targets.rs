@@ -11,25 +11,33 @@ use std::time::Duration;
 use rollcall::hub::Hub;
 use rollcall::job::NodeId;
 use rollcall::job::contact::{Contact, Secret};
-use rollcall::link::{Action, Card, ConnectionId, Identity, Links};
+use rollcall::launch::mpi_conf::Site;
+use rollcall::link::{Action, ConnectionId, Endpoints, Identity, Links};
 use rollcall::node::Node;
-use rollcall::slurm_site::Site;
 use rollcall::{Config, HostList, Launch, Layout, Path, SETTINGS, Settings, Topology};
 
 pub type Target = fn(&[u8]);
 
 pub const ALL: [(&str, Target); 11] = [
-    ("pmix-hello", |input| Job::new().speak(false, [input.to_vec()])),
+    ("pmix-hello", |input| {
+        Job::new().speak(false, [input.to_vec()])
+    }),
     ("pmix", |input| pmix(b"v41", input)),
     ("pmix-v3", |input| pmix(b"v3", input)),
-    ("pmi", |input| Job::new().speak(true, [b"cmd=init pmi_version=1\n".to_vec(), input.to_vec()])),
+    ("pmi", |input| {
+        Job::new().speak(true, [b"cmd=init pmi_version=1\n".to_vec(), input.to_vec()])
+    }),
     ("handshake", handshake),
     ("frames", frames),
     ("to-hub", |input| {
-        Job::new().forge(input, |job, message, now| job.node.links.send(NodeId::HUB, vec![message.into()], now))
+        Job::new().forge(input, |job, message, now| {
+            job.node.links.send(NodeId::HUB, vec![message.into()], now)
+        })
     }),
     ("to-node", |input| {
-        Job::new().forge(input, |job, message, now| job.hub.links.send(NodeId(0), vec![message.into()], now))
+        Job::new().forge(input, |job, message, now| {
+            job.hub.links.send(NodeId(0), vec![message.into()], now)
+        })
     }),
     ("to-peer", to_peer),
     ("text", text),
@@ -47,7 +55,14 @@ struct Job {
 
 fn identity(node: NodeId) -> Identity {
     let timeout = Duration::from_secs(300);
-    Identity { node, secret: Secret([1; 32]), instance: 1, prefer: Path::Relay, timeout, memory_limit: 64 << 20 }
+    Identity {
+        node,
+        secret: Secret([1; 32]),
+        instance: 1,
+        prefer: Path::Relay,
+        timeout,
+        memory_limit: 64 << 20,
+    }
 }
 
 /// The input as several messages, each after its length.
@@ -63,12 +78,33 @@ impl Job {
         let layout = Layout::blocks(HostList::parse("a,b").unwrap(), 3).unwrap();
         let hub = Hub::new(
             identity(NodeId::HUB),
-            Launch { name: "j".into(), layout, universe: 0 },
-            Settings { report: true, ..Settings::default() },
+            Launch {
+                name: "j".into(),
+                layout,
+                universe: 0,
+            },
+            Settings {
+                report: true,
+                ..Settings::default()
+            },
         );
-        let card = Card { addresses: vec![([127, 0, 0, 1], 1).into()], ucx: None };
-        let node = Node::new(identity(NodeId(0)), card, Card::default(), Settings::default(), Duration::ZERO);
-        let mut job = Self { hub: hub.unwrap(), node, connection: None, now: Duration::ZERO };
+        let endpoints = Endpoints {
+            addresses: vec![([127, 0, 0, 1], 1).into()],
+            ucx: None,
+        };
+        let node = Node::new(
+            identity(NodeId(0)),
+            endpoints,
+            Endpoints::default(),
+            Settings::default(),
+            Duration::ZERO,
+        );
+        let mut job = Self {
+            hub: hub.unwrap(),
+            node,
+            connection: None,
+            now: Duration::ZERO,
+        };
         job.settle();
         job
     }
@@ -78,21 +114,24 @@ impl Job {
         while std::mem::take(&mut busy) {
             self.node.advance(now);
             self.hub.advance(now);
-            while let Some(action) = self.node.next_action() {
+            while let Some(action) = self.node.poll_action() {
                 match (action, self.connection) {
                     (Action::Dial(id, _), None) => {
-                        self.connection = Some((id, self.hub.links.accepted(Path::Tcp, None, now)))
+                        self.connection =
+                            Some((id, self.hub.links.handle_accepted(Path::Tcp, None, now)))
                     }
                     (Action::Write(id, bytes), Some((ours, theirs))) if id == ours => {
-                        self.hub.links.received(theirs, &bytes.concat(), now)
+                        self.hub.links.handle_bytes(theirs, &bytes.concat(), now)
                     }
                     _ => continue,
                 }
                 busy = true;
             }
-            while let (Some(action), Some((theirs, _))) = (self.hub.links.next_action(), self.connection) {
+            while let (Some(action), Some((theirs, _))) =
+                (self.hub.links.poll_action(), self.connection)
+            {
                 if let Action::Write(_, bytes) = action {
-                    self.node.links.received(theirs, &bytes.concat(), now);
+                    self.node.links.handle_bytes(theirs, &bytes.concat(), now);
                     busy = true;
                 }
             }
@@ -112,7 +151,11 @@ impl Job {
     }
 
     fn speak(mut self, is_pmi: bool, pieces: impl IntoIterator<Item = Vec<u8>>) {
-        let client = if is_pmi { self.node.pmi_client(0) } else { self.node.pmix_client(self.now) };
+        let client = if is_pmi {
+            self.node.pmi_client(0)
+        } else {
+            self.node.pmix_client(self.now)
+        };
         for piece in pieces {
             self.node.client_received(client, &piece, self.now);
             self.settle();
@@ -140,36 +183,56 @@ impl Job {
 
 fn pmix(encoding: &[u8], input: &[u8]) {
     let hello = [b"none\0\0\0\0\0\0j\0\0\0\0\x005.0.8\0", encoding, b"\0\x01"].concat();
-    let hello = [[u32::MAX, u32::MAX, hello.len() as u32, 0].map(u32::to_ne_bytes).concat(), hello].concat();
-    let requests = messages(input)
-        .zip(101..)
-        .map(|(body, tag)| [[0, tag, body.len() as u32, 0].map(u32::to_be_bytes).concat(), body].concat());
+    let hello = [
+        [u32::MAX, u32::MAX, hello.len() as u32, 0]
+            .map(u32::to_ne_bytes)
+            .concat(),
+        hello,
+    ]
+    .concat();
+    let requests = messages(input).zip(101..).map(|(body, tag)| {
+        [
+            [0, tag, body.len() as u32, 0]
+                .map(u32::to_be_bytes)
+                .concat(),
+            body,
+        ]
+        .concat()
+    });
     Job::new().speak(false, [hello].into_iter().chain(requests));
 }
 
 fn handshake(input: &[u8]) {
     let mut links = Links::new(identity(NodeId(0)));
-    let id = links.accepted(Path::Tcp, None, Duration::ZERO);
-    links.received(id, input, Duration::ZERO);
+    let id = links.handle_accepted(Path::Tcp, None, Duration::ZERO);
+    links.handle_bytes(id, input, Duration::ZERO);
     links.advance(Duration::ZERO);
     assert!(
-        std::iter::from_fn(|| links.next_action()).all(|action| matches!(action, Action::Close(_))),
+        std::iter::from_fn(|| links.poll_action()).all(|action| matches!(action, Action::Close(_))),
         "a stranger was answered"
     );
 }
 
 fn frames(input: &[u8]) {
-    Job::new().forge(input, |job, frame, now| job.node.links.relayed(NodeId(1), &frame, now));
+    Job::new().forge(input, |job, frame, now| {
+        job.node.links.handle_relayed(NodeId(1), &frame, now)
+    });
 }
 
 fn to_peer(input: &[u8]) {
     let mut offset = 0u64;
     Job::new().forge(input, |job, message, now| {
         let length = message.len() as u32;
-        let frame =
-            [&offset.to_le_bytes()[..], &[0; 8], &(length + 4).to_le_bytes(), &length.to_le_bytes(), &message].concat();
+        let frame = [
+            &offset.to_le_bytes()[..],
+            &[0; 8],
+            &(length + 4).to_le_bytes(),
+            &length.to_le_bytes(),
+            &message,
+        ]
+        .concat();
         offset += u64::from(length) + 4;
-        job.node.links.relayed(NodeId(1), &frame, now);
+        job.node.links.handle_relayed(NodeId(1), &frame, now);
     });
 }
 
@@ -178,10 +241,18 @@ fn text(input: &[u8]) {
     if let Ok(contact) = Contact::parse(&text) {
         assert_eq!(Contact::parse(&contact.encode()), Ok(contact));
     }
-    if let Some(hosts) = HostList::parse(&text).ok().filter(|hosts| hosts.len() < 1000) {
-        assert_eq!(HostList::parse(&hosts.iter().collect::<Vec<_>>().join(",")), Ok(hosts));
+    if let Some(hosts) = HostList::parse(&text)
+        .ok()
+        .filter(|hosts| hosts.len() < 1000)
+    {
+        assert_eq!(
+            HostList::parse(&hosts.iter().collect::<Vec<_>>().join(",")),
+            Ok(hosts)
+        );
     }
-    SETTINGS.iter().for_each(|setting| _ = Config::new().set(setting.name, &text));
+    SETTINGS
+        .iter()
+        .for_each(|setting| _ = Config::new().set(setting.name, &text));
     Topology::parse(text.into_owned()).map(|topology| topology.locality(&[0]));
 }
 
@@ -191,7 +262,13 @@ fn files(input: &[u8]) {
     std::fs::write(&file, input).unwrap();
     let _ = hosts::read_file(file.path());
     // An Include would have us read any file of this machine.
-    if !input.to_ascii_lowercase().windows(7).any(|word| word == b"include") && !input.contains(&b'\\') {
-        let _ = Site::read(file.path()).and_then(|site| site.configure(&mut Config::new(), |_| None));
+    if !input
+        .to_ascii_lowercase()
+        .windows(7)
+        .any(|word| word == b"include")
+        && !input.contains(&b'\\')
+    {
+        let _ =
+            Site::read(file.path()).and_then(|site| site.configure(&mut Config::new(), |_| None));
     }
 }

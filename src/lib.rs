@@ -7,7 +7,16 @@
 //! The modules below are the map: each uses only those above it, and all up to `hub` do no I/O.
 //! The hidden ones are public for the simulation and the fuzz targets, and may change at any time.
 
+pub mod error;
+pub mod limits;
+pub mod util;
+
+pub mod settings;
+pub mod topology;
+
 pub mod job;
+
+pub mod client;
 
 #[doc(hidden)]
 pub mod link;
@@ -37,26 +46,30 @@ mod transport;
 
 mod runtime;
 
-pub mod slurm_site;
+pub mod launch;
 
 mod ffi;
 
+pub use client::call::{Program, Spawn};
+pub use error::{Error, ErrorKind, Result};
 pub use hub::{HubEvent, Launch};
-pub use job::call::{Program, Spawn};
-pub use job::error::{Error, ErrorKind, Result};
 pub use job::hostlist::HostList;
 pub use job::layout::Layout;
-pub use job::settings::{OnFailure, Path, SETTINGS, Setting, Settings};
-pub use job::topology::Topology;
 pub use job::world::Namespace;
 pub use job::{Exit, Rank};
 pub use link::Route;
-pub use node::{Letter, NodeEvent, is_stale_variable};
+pub use node::{Message, NodeEvent, is_stale_variable};
 pub use runtime::{Config, Hub, Node, Peer, PmiClient, RankEnvironment, machine, process};
+pub use settings::{OnFailure, Path, SETTINGS, Setting, Settings};
+pub use topology::Topology;
 
 /// Property tests try the same cases on every run.
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {
     let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
-    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
+    proptest::test_runner::Config {
+        rng_seed,
+        failure_persistence: None,
+        ..Default::default()
+    }
 }

@@ -6,15 +6,17 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::client::call::{Notification, Print, Question, Reply, RequestId};
+use crate::error::Result;
 use crate::fence::{FenceName, Step, Waiting};
-use crate::job::call::{Notice, Print, Question, Reply, Ticket};
-use crate::job::error::Result;
 use crate::job::participants::Participants;
-use crate::job::settings::{OnFailure, Path};
-use crate::job::time::Time;
-use crate::job::{Exit, NodeId, Rank, Rope, limits};
-use crate::link::Card;
+use crate::job::{Exit, NodeId, Rank};
+use crate::limits;
+use crate::link::Endpoints;
+use crate::settings::{OnFailure, Path};
 use crate::store::Fetch;
+use crate::util::chunks::Chunks;
+use crate::util::time::Time;
 
 /// From one node to another.
 #[derive(Debug, Serialize, Deserialize)]
@@ -26,7 +28,7 @@ pub enum ToPeer {
     /// With a block, unless the asker is up to date.
     Fetched(u64),
     /// With the letter's data.
-    Letter {
+    Message {
         /// The sender's.
         rank: Rank,
         /// Means nothing to us.
@@ -39,22 +41,22 @@ pub enum ToPeer {
 /// From a node to the hub.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToHub {
-    /// The first message. The hub only uses this card to see whether the node still lives.
-    Register(Card),
-    /// A rank has joined, so other nodes may have this card.
-    Open(Card),
-    /// Asks for a node's card.
+    /// The first message. The hub only uses this endpoints to see whether the node still lives.
+    Register(Endpoints),
+    /// A rank has joined, so other nodes may have this endpoints.
+    Open(Endpoints),
+    /// Asks for a node's endpoints.
     Locate(NodeId),
-    /// Asks that node to dial us, by sending it our card.
+    /// Asks that node to dial us, by sending it our endpoints.
     Invite(NodeId),
     /// With a frame for that node.
     Relay(NodeId),
     /// For a rank of a node that has left, or for any rank.
     Fetch(Fetch),
     /// A call of this rank.
-    Ask(Ticket, Rank, Question),
+    Ask(RequestId, Rank, Question),
     /// For the nodes of its audience.
-    Notify(Notice),
+    Notify(Notification),
     /// For the user.
     Print(Print),
     /// A rank ends the job with this status and message.
@@ -66,7 +68,7 @@ pub enum ToHub {
     /// The node cannot go on.
     Fail(String),
     /// Ranks that are gone or, with `None`, back; and the next generation of fences that moved on.
-    Fates(Vec<(Rank, Option<Fate>)>, Vec<FenceName>),
+    Terminations(Vec<(Rank, Option<Termination>)>, Vec<FenceName>),
     /// Ranks have been waiting for a while.
     Waiting(Waiting),
     /// They no longer are.
@@ -95,7 +97,7 @@ pub enum ToNode {
         observing: Option<Time>,
     },
     /// Answers [`ToHub::Locate`].
-    Located(NodeId, Card),
+    Located(NodeId, Endpoints),
     /// That node has finished or died. The hub has what keys it left.
     Departed(NodeId),
     /// With a frame from that node.
@@ -105,9 +107,9 @@ pub enum ToNode {
     /// Answers [`ToHub::Fetch`].
     Fetched(u64),
     /// Answers [`ToHub::Ask`].
-    Answer(Ticket, Reply),
+    Answer(RequestId, Reply),
     /// For the ranks that subscribed.
-    Notify(Notice),
+    Notify(Notification),
     /// Asks which ranks have joined.
     Survey,
     /// A rank of this fence is dead. Asks to hear when the living are in.
@@ -132,7 +134,7 @@ pub enum Stage {
 
 /// How a rank came to be gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Fate {
+pub struct Termination {
     /// How far it had come.
     pub stage: Stage,
     /// `None` if only its connection is known to have ended.
@@ -151,8 +153,13 @@ pub struct Timeline {
 }
 
 /// A message and its payload, ready for a link.
-pub fn encode(message: &impl Serialize, mut payload: Rope) -> Rope {
-    payload.insert(0, postcard::to_stdvec(message).expect("messages can be encoded").into());
+pub fn encode(message: &impl Serialize, mut payload: Chunks) -> Chunks {
+    payload.insert(
+        0,
+        postcard::to_stdvec(message)
+            .expect("messages can be encoded")
+            .into(),
+    );
     payload
 }
 

@@ -20,7 +20,9 @@ fn run(command: &mut Command) -> Outcome {
 
 /// Cargo builds it beside this test.
 fn library() -> PathBuf {
-    std::env::current_exe().unwrap().with_file_name("librollcall.so")
+    std::env::current_exe()
+        .unwrap()
+        .with_file_name("librollcall.so")
 }
 
 fn read(path: &str) -> String {
@@ -42,8 +44,17 @@ impl Folder {
     fn build(&self, source: impl AsRef<Path>, libraries: &[&str]) -> PathBuf {
         let program = self.0.path().join(source.as_ref().file_stem().unwrap());
         let mut cc = Command::new("cc");
-        cc.current_dir(ROOT).args(["-std=c99", "-g", "-pthread", "-Iinclude"]).args(STRICT).arg(source.as_ref());
-        run(cc.arg("-o").arg(&program).arg("-L").arg(self.0.path()).args(libraries)).exits(0);
+        cc.current_dir(ROOT)
+            .args(["-std=c99", "-g", "-pthread", "-Iinclude"])
+            .args(STRICT)
+            .arg(source.as_ref());
+        run(cc
+            .arg("-o")
+            .arg(&program)
+            .arg("-L")
+            .arg(self.0.path())
+            .args(libraries))
+        .exits(0);
         program
     }
 
@@ -53,8 +64,14 @@ impl Folder {
 
     fn command(&self, program: impl AsRef<Path>, transport: &str) -> Command {
         let mut command = Command::new(program.as_ref());
-        command.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("LD_LIBRARY_PATH", self.0.path());
-        command.env("HOME", self.0.path()).envs([("ROLLCALL_TRANSPORT", transport), ("ROLLCALL_INTERFACES", "lo")]);
+        command
+            .env_clear()
+            .env("PATH", std::env::var_os("PATH").unwrap())
+            .env("LD_LIBRARY_PATH", self.0.path());
+        command.env("HOME", self.0.path()).envs([
+            ("ROLLCALL_TRANSPORT", transport),
+            ("ROLLCALL_INTERFACES", "lo"),
+        ]);
         command.envs([("UCX_TLS", "tcp,self"), ("UCX_NET_DEVICES", "lo")]);
         command
     }
@@ -101,13 +118,19 @@ fn the_example_launcher_runs_the_example_peer() {
     let peer = folder.build("examples/peer.c", &["-lrollcall"]);
     let outcome = run(folder.launcher("tcp").args(["--nodes", "2", "3"]).arg(peer));
     let line = "rank 2 of 3 read \"I am 0\", and heard \"hello\" from rank 1\n";
-    outcome.exits(0).require(outcome.stdout.lines().count() == 3 && outcome.stdout.contains(line), line);
+    outcome.exits(0).require(
+        outcome.stdout.lines().count() == 3 && outcome.stdout.contains(line),
+        line,
+    );
 }
 
 #[test]
 fn the_example_launcher_ends_with_the_first_failure() {
     let script = "[ $PMI_RANK = 1 ] && exit 3; exec sleep 600";
-    run(Folder::new().launcher("tcp").args(["2", "sh", "-c", script])).exits(3);
+    run(Folder::new()
+        .launcher("tcp")
+        .args(["2", "sh", "-c", script]))
+    .exits(3);
 }
 
 #[test]
@@ -115,7 +138,11 @@ fn the_c_in_the_docs_runs() {
     let folder = Folder::new();
     for page in ["c-api", "embedding"] {
         let text = read(&format!("docs/{page}.md"));
-        let blocks: Vec<_> = text.split("```c\n").skip(1).map(|block| block.split("```").next().unwrap()).collect();
+        let blocks: Vec<_> = text
+            .split("```c\n")
+            .skip(1)
+            .map(|block| block.split("```").next().unwrap())
+            .collect();
         let source = folder.0.path().join(format!("{page}.c"));
         std::fs::write(&source, blocks.concat()).unwrap();
         run(&mut folder.command(folder.build(source, &["-lrollcall"]), "tcp")).exits(0);
@@ -123,31 +150,66 @@ fn the_c_in_the_docs_runs() {
 }
 
 fn functions_in(text: &str) -> BTreeSet<String> {
-    let before_parentheses = text.split('(').map(|piece| piece.rsplit([' ', '*', '\n', '{']).next().unwrap());
-    before_parentheses.filter(|word| word.starts_with("rollcall_") && !word.contains(')')).map(String::from).collect()
+    let before_parentheses = text
+        .split('(')
+        .map(|piece| piece.rsplit([' ', '*', '\n', '{']).next().unwrap());
+    before_parentheses
+        .filter(|word| word.starts_with("rollcall_") && !word.contains(')'))
+        .map(String::from)
+        .collect()
 }
 
 #[test]
 fn the_library_exports_what_the_header_declares_and_the_tests_call() {
     let declared = functions_in(&read("include/rollcall.h"));
-    let symbols = run(Command::new("nm").args(["--dynamic", "--defined-only"]).arg(library())).stdout;
-    let exported: BTreeSet<_> = symbols.lines().map(|line| line.rsplit(' ').next().unwrap().to_owned()).collect();
+    let symbols = run(Command::new("nm")
+        .args(["--dynamic", "--defined-only"])
+        .arg(library()))
+    .stdout;
+    let exported: BTreeSet<_> = symbols
+        .lines()
+        .map(|line| line.rsplit(' ').next().unwrap().to_owned())
+        .collect();
     assert_eq!(exported, declared);
-    let tests = C_TESTS.map(|name| read(&format!("c-tests/{name}.c"))).concat();
+    let tests = C_TESTS
+        .map(|name| read(&format!("c-tests/{name}.c")))
+        .concat();
     assert_eq!(functions_in(&tests), declared);
     let page = read("docs/c-api.md");
-    assert_eq!(declared.iter().find(|name| !page.contains(*name)), None, "the docs lack a function");
+    assert_eq!(
+        declared.iter().find(|name| !page.contains(*name)),
+        None,
+        "the docs lack a function"
+    );
 }
 
 #[test]
 fn the_library_has_a_soname_and_needs_only_the_c_runtime() {
-    let section = run(Command::new("readelf").env("LC_ALL", "C").arg("--dynamic").arg(library())).stdout;
+    let section = run(Command::new("readelf")
+        .env("LC_ALL", "C")
+        .arg("--dynamic")
+        .arg(library()))
+    .stdout;
     let names = |tag: &'static str| {
-        section.lines().filter(move |line| line.contains(tag)).map(|line| line.split(['[', ']']).nth(1).unwrap())
+        section
+            .lines()
+            .filter(move |line| line.contains(tag))
+            .map(|line| line.split(['[', ']']).nth(1).unwrap())
     };
     assert_eq!(names("(SONAME)").collect::<Vec<_>>(), ["librollcall.so.0"]);
-    let runtime = ["libc.", "libm.", "libdl.", "libpthread.", "librt.", "libgcc_s.", "ld-"];
-    assert_eq!(names("(NEEDED)").find(|name| !runtime.iter().any(|start| name.starts_with(start))), None);
+    let runtime = [
+        "libc.",
+        "libm.",
+        "libdl.",
+        "libpthread.",
+        "librt.",
+        "libgcc_s.",
+        "ld-",
+    ];
+    assert_eq!(
+        names("(NEEDED)").find(|name| !runtime.iter().any(|start| name.starts_with(start))),
+        None
+    );
 }
 
 #[cfg(feature = "system-tests")]
@@ -158,10 +220,22 @@ mod system {
     #[test]
     fn the_header_serves_cpp() {
         let folder = Folder::new();
-        let (source, program) = (folder.0.path().join("main.cpp"), folder.0.path().join("main"));
-        std::fs::write(&source, "#include <rollcall.h>\nint main() { return !*rollcall_version(); }\n").unwrap();
+        let (source, program) = (
+            folder.0.path().join("main.cpp"),
+            folder.0.path().join("main"),
+        );
+        std::fs::write(
+            &source,
+            "#include <rollcall.h>\nint main() { return !*rollcall_version(); }\n",
+        )
+        .unwrap();
         let mut compiler = Command::new("c++");
-        compiler.current_dir(ROOT).args(["-std=c++11", "-Iinclude"]).args(STRICT).arg(source).arg(library());
+        compiler
+            .current_dir(ROOT)
+            .args(["-std=c++11", "-Iinclude"])
+            .args(STRICT)
+            .arg(source)
+            .arg(library());
         run(compiler.arg("-o").arg(&program)).exits(0);
         run(&mut folder.command(program, "tcp")).exits(0);
     }
@@ -170,7 +244,10 @@ mod system {
     fn the_c_tests_pass_over_ucx() {
         let folder = Folder::new();
         for name in C_TESTS {
-            run(folder.command(folder.c_test(name), "ucx").args((name == "daemon").then_some("300"))).exits(0);
+            run(folder
+                .command(folder.c_test(name), "ucx")
+                .args((name == "daemon").then_some("300")))
+            .exits(0);
         }
     }
 
@@ -178,8 +255,17 @@ mod system {
         let folder = Folder::new();
         for name in C_TESTS {
             let mut valgrind = folder.command("valgrind", transport);
-            valgrind.args(["--quiet", "--error-exitcode=99", "--leak-check=full", "--fair-sched=yes", "--vgdb=no"]);
-            run(valgrind.arg(folder.c_test(name)).args((name == "daemon").then_some("9"))).exits(0);
+            valgrind.args([
+                "--quiet",
+                "--error-exitcode=99",
+                "--leak-check=full",
+                "--fair-sched=yes",
+                "--vgdb=no",
+            ]);
+            run(valgrind
+                .arg(folder.c_test(name))
+                .args((name == "daemon").then_some("9")))
+            .exits(0);
         }
     }
 
@@ -197,8 +283,15 @@ mod system {
         let (folder, program) = (Folder::new(), stack.program(program));
         for transport in ["tcp", "ucx"] {
             let mut launcher = folder.launcher(transport);
-            launcher.envs(MPI_ENVIRONMENT).envs([("OMPI_MCA_btl_tcp_if_include", "lo"), ("ROLLCALL_REPORT", "1")]);
-            run(launcher.args(["--nodes", "3", "6", &program]).args(arguments)).passes().used_only(transport);
+            launcher.envs(MPI_ENVIRONMENT).envs([
+                ("OMPI_MCA_btl_tcp_if_include", "lo"),
+                ("ROLLCALL_REPORT", "1"),
+            ]);
+            run(launcher
+                .args(["--nodes", "3", "6", &program])
+                .args(arguments))
+            .passes()
+            .used_only(transport);
         }
     }
 
@@ -228,8 +321,21 @@ mod system {
         let folder = Folder::new();
         let peer = folder.build("examples/peer.c", &["-lrollcall"]);
         let mut hydra = folder.command("mpiexec.hydra", "tcp");
-        let outcome =
-            run(hydra.args(["-launcher", "fork", "-iface", "lo", "-hosts", "localhost", "-n", "3"]).arg(peer));
-        outcome.exits(0).require(outcome.stdout.matches(" of 3 read ").count() == 3, "three ranks");
+        let outcome = run(hydra
+            .args([
+                "-launcher",
+                "fork",
+                "-iface",
+                "lo",
+                "-hosts",
+                "localhost",
+                "-n",
+                "3",
+            ])
+            .arg(peer));
+        outcome.exits(0).require(
+            outcome.stdout.matches(" of 3 read ").count() == 3,
+            "three ranks",
+        );
     }
 }

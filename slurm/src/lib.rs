@@ -59,8 +59,11 @@ static ON_LOAD: extern "C" fn() = {
 /// Runs a hook. A failure or a panic goes to Slurm's log, and no further.
 fn guarded<T>(hook: impl FnOnce(&'static Host) -> Result<T>) -> Option<T> {
     let outcome = catch_unwind(AssertUnwindSafe(|| hook(Host::get()?)));
-    let outcome = outcome.unwrap_or_else(|_| Err(ErrorKind::Internal.because("internal error in the Slurm plugin")));
-    outcome.inspect_err(|error| host::log_error(&error.message)).ok()
+    let outcome = outcome
+        .unwrap_or_else(|_| Err(ErrorKind::Internal.because("internal error in the Slurm plugin")));
+    outcome
+        .inspect_err(|error| host::log_error(&error.message))
+        .ok()
 }
 
 /// Called by every program that loads us, once for each name that we are installed under.
@@ -90,10 +93,14 @@ pub extern "C" fn fini() {
 /// # Safety
 /// The arguments are those that Slurm passes to this hook.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn mpi_p_client_prelaunch(step: *const c_void, variables: *mut *mut *mut c_char) -> *mut c_void {
+pub unsafe extern "C" fn mpi_p_client_prelaunch(
+    step: *const c_void,
+    variables: *mut *mut *mut c_char,
+) -> *mut c_void {
     let started = guarded(|host| {
         // SAFETY: Slurm passes its step information and an environment array.
-        let (component, mut environment) = unsafe { (host.component(step)?, Environment::new(host, variables)) };
+        let (component, mut environment) =
+            unsafe { (host.component(step)?, Environment::new(host, variables)) };
         srun::start(host, component, &mut environment)
     });
     started.map_or(null_mut(), |step| Arc::into_raw(step).cast_mut().cast())
@@ -118,10 +125,18 @@ pub unsafe extern "C" fn mpi_p_client_fini(state: *mut c_void) -> c_int {
 /// # Safety
 /// The arguments are those that Slurm passes to this hook.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn mpi_p_slurmstepd_prefork(record: *const c_void, variables: *mut *mut *mut c_char) -> c_int {
+pub unsafe extern "C" fn mpi_p_slurmstepd_prefork(
+    record: *const c_void,
+    variables: *mut *mut *mut c_char,
+) -> c_int {
     let started = guarded(|host| {
         // SAFETY: Slurm passes its step record and an environment array.
-        let (id, mut environment) = unsafe { (host.step_of_record(record), Environment::new(host, variables)) };
+        let (id, mut environment) = unsafe {
+            (
+                host.step_of_record(record),
+                Environment::new(host, variables),
+            )
+        };
         stepd::start(host, id, &mut environment);
         Ok(0)
     });
@@ -133,10 +148,14 @@ pub unsafe extern "C" fn mpi_p_slurmstepd_prefork(record: *const c_void, variabl
 /// # Safety
 /// The arguments are those that Slurm passes to this hook.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn mpi_p_slurmstepd_task(task: *const c_void, variables: *mut *mut *mut c_char) -> c_int {
+pub unsafe extern "C" fn mpi_p_slurmstepd_task(
+    task: *const c_void,
+    variables: *mut *mut *mut c_char,
+) -> c_int {
     let prepared = guarded(|host| {
         // SAFETY: Slurm passes its task information and an environment array.
-        let (task, mut environment) = unsafe { (host::task(task), Environment::new(host, variables)) };
+        let (task, mut environment) =
+            unsafe { (host::task(task), Environment::new(host, variables)) };
         stepd::prepare_task(task, &mut environment).map(|()| 0)
     });
     prepared.unwrap_or(FAILURE)

@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 
-use rollcall::slurm_site::Site;
+use rollcall::launch::mpi_conf::Site;
 use rollcall::{Config, Result};
 
 use crate::host::{self, Host, Program};
@@ -10,15 +10,28 @@ use crate::host::{self, Host, Program};
 /// Reads `mpi.conf`.
 pub fn site(host: &Host) -> Result<Site> {
     // Where only the daemons may read the file, srun does without.
-    let readable = |path: &std::path::PathBuf| host.program != Program::Srun || std::fs::File::open(path).is_ok();
-    host.mpi_conf().filter(readable).map_or_else(|| Ok(Site::default()), |path| Site::read(&path))
+    let readable = |path: &std::path::PathBuf| {
+        host.program != Program::Srun || std::fs::File::open(path).is_ok()
+    };
+    host.mpi_conf()
+        .filter(readable)
+        .map_or_else(|| Ok(Site::default()), |path| Site::read(&path))
 }
 
 /// The settings of the hub, or of the named node. `job` looks up the user's variables.
-pub fn for_step(host: &Host, site: &Site, node: Option<&CStr>, job: impl Fn(&str) -> Option<String>) -> Result<Config> {
+pub fn for_step(
+    host: &Host,
+    site: &Site,
+    node: Option<&CStr>,
+    job: impl Fn(&str) -> Option<String>,
+) -> Result<Config> {
     let mut config = Config::new();
     if let Some(ports) = host.srun_ports() {
-        config.set_from("SrunPortRange", "ports", &format!("{}-{}", ports.start().max(&1024), ports.end()))?;
+        config.set_from(
+            "SrunPortRange",
+            "ports",
+            &format!("{}-{}", ports.start().max(&1024), ports.end()),
+        )?;
     }
     if let Some(directory) = node.and_then(|node| host.tmp_fs(node)) {
         config.set_from("TmpFS", "tmpdir", &directory.to_string_lossy())?;

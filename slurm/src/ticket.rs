@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString};
 
-use rollcall::job::error::invalid;
+use rollcall::error::invalid;
 use rollcall::{HostList, Result};
 use serde::{Deserialize, Serialize};
 
@@ -29,7 +29,9 @@ pub struct Ticket {
 impl Ticket {
     /// Adds it to a step's environment.
     pub fn put(&self, environment: &mut Environment) -> Result<()> {
-        let text = serde_json::to_vec(self).ok().and_then(|text| CString::new(text).ok());
+        let text = serde_json::to_vec(self)
+            .ok()
+            .and_then(|text| CString::new(text).ok());
         environment.set(VARIABLE, &text.unwrap_or_default())
     }
 
@@ -39,13 +41,18 @@ impl Ticket {
         environment.remove(|name| name == VARIABLE.to_bytes());
         // The parser's own message might quote the secret.
         let ticket = text.and_then(|text| serde_json::from_str(&text).ok());
-        ticket.ok_or_else(|| invalid("srun's ticket is missing or damaged; is the same rollcall installed everywhere?"))
+        ticket.ok_or_else(|| {
+            invalid(
+                "srun's ticket is missing or damaged; is the same rollcall installed everywhere?",
+            )
+        })
     }
 
     /// The index of the node with this name. Slurm's own node ids count differently in a heterogeneous step.
     pub fn index_of(&self, name: &str) -> Result<u32> {
         let hosts = HostList::parse(&self.hosts)?;
-        let index = (self.first_node..hosts.len()).find(|index| hosts.get(*index).is_some_and(|host| host == name));
+        let index = (self.first_node..hosts.len())
+            .find(|index| hosts.get(*index).is_some_and(|host| host == name));
         index.ok_or_else(|| invalid("this node is not among those that srun listed"))
     }
 }
@@ -56,8 +63,16 @@ mod tests {
 
     #[test]
     fn components_that_share_a_host_have_a_node_each() {
-        let ticket = |first_node| Ticket { contact: None, hosts: "n[1-2],n2".into(), first_node, variables: [].into() };
-        assert_eq!([0, 2].map(|first_node| ticket(first_node).index_of("n2").unwrap()), [1, 2]);
+        let ticket = |first_node| Ticket {
+            contact: None,
+            hosts: "n[1-2],n2".into(),
+            first_node,
+            variables: [].into(),
+        };
+        assert_eq!(
+            [0, 2].map(|first_node| ticket(first_node).index_of("n2").unwrap()),
+            [1, 2]
+        );
         assert!(ticket(2).index_of("n1").is_err());
     }
 }

@@ -21,14 +21,16 @@ use sha2::{Digest, Sha256};
 pub use self::plan::Plan;
 use self::waiting::Entries;
 pub use self::waiting::Waiting;
-use crate::job::call::{Answer, Collect, Fence, Operation, Reply, Ticket};
-use crate::job::error::{Result, invalid};
+use crate::client::call::{Answer, Collect, Fence, Operation, Reply, RequestId};
+use crate::error::{Result, invalid};
 use crate::job::participants::Participants;
-use crate::job::time::{Time, Timers};
 use crate::job::world::World;
-use crate::job::{NodeId, Process, Rope, limits, rope_length};
+use crate::job::{NodeId, Process};
+use crate::limits;
 use crate::store::block;
-use crate::store::shelf::Shelf;
+use crate::store::table::KeyTable;
+use crate::util::chunks::{Chunks, total_length};
+use crate::util::time::{Time, Timers};
 
 /// Up to this many bytes in all travel on the tree. `cargo bench --bench scale` shows the crossover.
 pub const TREE_BYTES: u64 = 32 << 10;
@@ -59,7 +61,10 @@ pub struct FenceName {
 
 impl FenceName {
     /// Sorts before every other.
-    pub const FIRST: Self = Self { id: FenceId([0; 16]), generation: 0 };
+    pub const FIRST: Self = Self {
+        id: FenceId([0; 16]),
+        generation: 0,
+    };
 }
 
 /// What the nodes of a fence tell each other. Blocks of data travel beside it.
@@ -102,11 +107,11 @@ pub enum Outcome {
 #[derive(Debug)]
 pub enum Output {
     /// A message for another node.
-    Send(NodeId, FenceName, Step, Rope),
+    Send(NodeId, FenceName, Step, Chunks),
     /// A link that is about to be needed.
     Open(NodeId),
     /// The end of a rank's wait.
-    Answer(Ticket, Reply),
+    Answer(RequestId, Reply),
     /// For the hub: this fence is slow.
     Waiting(Waiting),
     /// For the hub: nobody here waits for it any more.
@@ -132,7 +137,10 @@ enum Phase {
     /// Our parent knows that we are in.
     Arrived { withdrawing: bool },
     /// `held` has our block, then what each round brought, each with its number of blocks.
-    Exchanging { held: Vec<(u64, Rope)>, serial: u64 },
+    Exchanging {
+        held: Vec<(u64, Chunks)>,
+        serial: u64,
+    },
 }
 
 /// A series that has ranks or messages waiting.
@@ -191,22 +199,26 @@ impl Fences {
     pub fn enter(
         &mut self,
         caller: Process,
-        ticket: Ticket,
+        request: RequestId,
         fence: Fence,
         world: &World,
-        shelf: &mut Shelf,
+        table: &mut KeyTable,
         now: Time,
     ) -> Result<()> {
         if !fence.participants.contains(caller) {
             return Err(invalid("a rank cannot enter a fence that leaves it out"));
         }
         let id = FenceId::new(&fence.operation, &fence.participants);
-        if self.active.get(&id).is_none_or(|active| active.entries.is_none()) {
+        if self
+            .active
+            .get(&id)
+            .is_none_or(|active| active.entries.is_none())
+        {
             let entries = Entries::new(&fence, world, self.us)?;
             self.activate(id)?.entries = Some(entries);
         }
-        self.wait(id, caller, ticket, &fence, now);
-        self.progress(id, shelf)
+        self.wait(id, caller, request, &fence, now);
+        self.progress(id, table)
     }
 
     /// A message from another node.
@@ -216,7 +228,7 @@ impl Fences {
         name: FenceName,
         step: Step,
         data: Bytes,
-        shelf: &mut Shelf,
+        table: &mut KeyTable,
         now: Time,
     ) -> Result<()> {
         let FenceName { id, generation } = name;
@@ -225,13 +237,16 @@ impl Fences {
             return Ok(());
         }
         self.held += data.len() + size_of::<Bytes>();
-        shelf.check_room(self.held)?;
+        table.check_room(self.held)?;
         let active = self.activate(id)?;
         let unused = match (step, &mut active.phase) {
-            (Step::Arrive(summary), _) => active.arrivals.insert((generation, from), (summary, data)).map(|old| old.1),
+            (Step::Arrive(summary), _) => active
+                .arrivals
+                .insert((generation, from), (summary, data))
+                .map(|old| old.1),
             (Step::Exchange(round), _) => active.rounds.insert((generation, round), data),
             (Step::Release(outcome, serial), Phase::Arrived { .. }) if generation == current => {
-                self.release(name, outcome, serial, vec![data.clone()], shelf)?;
+                self.release(name, outcome, serial, vec![data.clone()], table)?;
                 Some(data)
             }
             (Step::Withdraw, _) => {
@@ -245,7 +260,7 @@ impl Fences {
             _ => Some(data),
         };
         self.let_go(unused);
-        self.progress(id, shelf)
+        self.progress(id, table)
     }
 
     /// The version up to which every participant of a series has our keys.
@@ -256,11 +271,15 @@ impl Fences {
     /// The next generation of each series that has moved on since the last call.
     pub fn take_progress(&mut self) -> Vec<FenceName> {
         let ids = std::mem::take(&mut self.unreported).into_iter();
-        ids.map(|id| FenceName { id, generation: self.series(id).generation }).collect()
+        ids.map(|id| FenceName {
+            id,
+            generation: self.series(id).generation,
+        })
+        .collect()
     }
 
     /// The next piece of work.
-    pub fn next_output(&mut self) -> Option<Output> {
+    pub fn poll_output(&mut self) -> Option<Output> {
         self.outputs.pop_front()
     }
 
@@ -270,21 +289,31 @@ impl Fences {
 
     fn activate(&mut self, id: FenceId) -> Result<&mut Active> {
         limits::check("open fences", self.active.len(), limits::PENDING)?;
-        limits::check("different fences", self.series.len(), limits::RANKS as usize)?;
+        limits::check(
+            "different fences",
+            self.series.len(),
+            limits::RANKS as usize,
+        )?;
         Ok(self.active.entry(id).or_default())
     }
 
     fn let_go(&mut self, data: impl IntoIterator<Item = Bytes>) {
-        self.held -= data.into_iter().map(|data| data.len() + size_of::<Bytes>()).sum::<usize>();
+        self.held -= data
+            .into_iter()
+            .map(|data| data.len() + size_of::<Bytes>())
+            .sum::<usize>();
     }
 
     /// Takes every step that has become possible.
-    fn progress(&mut self, id: FenceId, shelf: &mut Shelf) -> Result<()> {
+    fn progress(&mut self, id: FenceId, table: &mut KeyTable) -> Result<()> {
         loop {
-            let name = FenceName { id, generation: self.series(id).generation };
+            let name = FenceName {
+                id,
+                generation: self.series(id).generation,
+            };
             let moved = match self.active.get(&id).map(|active| &active.phase) {
-                Some(Phase::Gathering) => self.gather(name, shelf)?,
-                Some(Phase::Exchanging { .. }) => self.exchange(name, shelf)?,
+                Some(Phase::Gathering) => self.gather(name, table)?,
+                Some(Phase::Exchanging { .. }) => self.exchange(name, table)?,
                 _ => false,
             };
             if !moved {
@@ -304,16 +333,29 @@ impl Fences {
     }
 
     /// Once our ranks and children are all in, tells our parent or, at the root, releases them.
-    fn gather(&mut self, name: FenceName, shelf: &mut Shelf) -> Result<bool> {
+    fn gather(&mut self, name: FenceName, table: &mut KeyTable) -> Result<bool> {
         let shared = self.series(name.id).shared;
-        let Some(active) = self.active.get_mut(&name.id) else { return Ok(false) };
-        let Some(entries) = active.entries.as_ref().filter(|entries| entries.all_in()) else { return Ok(false) };
-        let arrivals = entries.plan.children().map(|child| active.arrivals.get(&(name.generation, child)));
-        let Some(arrivals) = arrivals.collect::<Option<Vec<_>>>() else { return Ok(false) };
+        let Some(active) = self.active.get_mut(&name.id) else {
+            return Ok(false);
+        };
+        let Some(entries) = active.entries.as_ref().filter(|entries| entries.all_in()) else {
+            return Ok(false);
+        };
+        let arrivals = entries
+            .plan
+            .children()
+            .map(|child| active.arrivals.get(&(name.generation, child)));
+        let Some(arrivals) = arrivals.collect::<Option<Vec<_>>>() else {
+            return Ok(false);
+        };
 
-        let mut data = if entries.plan.count() > 1 { shelf.changes(self.us, entries.ranks(), shared) } else { None }
-            .unwrap_or_default();
-        let (bytes, collect) = (rope_length(&data) as u64, entries.collect());
+        let mut data = if entries.plan.count() > 1 {
+            table.changes(self.us, entries.ranks(), shared)
+        } else {
+            None
+        }
+        .unwrap_or_default();
+        let (bytes, collect) = (total_length(&data) as u64, entries.collect());
         // Data that nobody asked for comes too if it is sure to fit, which saves fetching it later.
         let mut summary = Summary {
             bytes,
@@ -327,13 +369,23 @@ impl Fences {
             data.push(block.clone());
         }
         // A first exchange also has to open its links, which the hub pays for with every node.
-        let factor = if name.generation == 0 { entries.plan.count().div_ceil(COLD_NODES) } else { 1 };
-        summary.attached &= summary.bytes <= self.tree_bytes.saturating_mul(factor).min(self.budget);
-        let data = if summary.attached { vec![data.concat().into()] } else { Vec::new() };
-        (active.phase, active.version) = (Phase::Arrived { withdrawing: false }, shelf.version());
+        let factor = if name.generation == 0 {
+            entries.plan.count().div_ceil(COLD_NODES)
+        } else {
+            1
+        };
+        summary.attached &=
+            summary.bytes <= self.tree_bytes.saturating_mul(factor).min(self.budget);
+        let data = if summary.attached {
+            vec![data.concat().into()]
+        } else {
+            Vec::new()
+        };
+        (active.phase, active.version) = (Phase::Arrived { withdrawing: false }, table.version());
 
         if let Some(parent) = entries.plan.parent() {
-            self.outputs.push_back(Output::Send(parent, name, Step::Arrive(summary), data));
+            self.outputs
+                .push_back(Output::Send(parent, name, Step::Arrive(summary), data));
             return Ok(false);
         }
         let outcome = match summary.collect {
@@ -344,70 +396,121 @@ impl Fences {
         };
         self.released += 1;
         let serial = u64::from(self.us.0 + 1) << 32 | u64::from(self.released);
-        self.release(name, outcome, serial, data, shelf).map(|()| true)
+        self.release(name, outcome, serial, data, table)
+            .map(|()| true)
     }
 
-    fn release(&mut self, name: FenceName, outcome: Outcome, serial: u64, data: Rope, shelf: &mut Shelf) -> Result<()> {
+    fn release(
+        &mut self,
+        name: FenceName,
+        outcome: Outcome,
+        serial: u64,
+        data: Chunks,
+        table: &mut KeyTable,
+    ) -> Result<()> {
         let shared = self.series(name.id).shared;
-        let Some(active) = self.active.get_mut(&name.id) else { return Ok(()) };
-        let Some(entries) = &active.entries else { return Ok(()) };
+        let Some(active) = self.active.get_mut(&name.id) else {
+            return Ok(());
+        };
+        let Some(entries) = &active.entries else {
+            return Ok(());
+        };
         let step = Step::Release(outcome, serial);
-        self.outputs.extend(entries.plan.children().map(|child| Output::Send(child, name, step, data.clone())));
+        self.outputs.extend(
+            entries
+                .plan
+                .children()
+                .map(|child| Output::Send(child, name, step, data.clone())),
+        );
         if outcome != Outcome::Exchange {
             let data = (outcome == Outcome::Attached).then_some(data);
-            return self.finish(name, data, Ok(Answer::Fenced(serial)), shelf);
+            return self.finish(name, data, Ok(Answer::Fenced(serial)), table);
         }
-        let block = shelf.changes(self.us, entries.ranks(), shared).unwrap_or_else(|| block::empty(self.us));
+        let block = table
+            .changes(self.us, entries.ranks(), shared)
+            .unwrap_or_else(|| block::empty(self.us));
         let partners = (0..).map_while(|round| entries.plan.exchange(round));
-        self.outputs.extend(partners.map(|(partner, _)| Output::Open(partner)));
+        self.outputs
+            .extend(partners.map(|(partner, _)| Output::Open(partner)));
         if let Some((partner, _)) = entries.plan.exchange(0) {
-            self.outputs.push_back(Output::Send(partner, name, Step::Exchange(0), block.clone()));
+            self.outputs.push_back(Output::Send(
+                partner,
+                name,
+                Step::Exchange(0),
+                block.clone(),
+            ));
         }
-        (active.phase, active.version) = (Phase::Exchanging { held: vec![(1, block)], serial }, shelf.version());
+        (active.phase, active.version) = (
+            Phase::Exchanging {
+                held: vec![(1, block)],
+                serial,
+            },
+            table.version(),
+        );
         Ok(())
     }
 
     /// Takes in the round that is due, and sends the next. What we hold doubles with each.
-    fn exchange(&mut self, name: FenceName, shelf: &mut Shelf) -> Result<bool> {
-        let Some(Active { entries: Some(entries), phase: Phase::Exchanging { held, serial }, rounds, .. }) =
-            self.active.get_mut(&name.id)
+    fn exchange(&mut self, name: FenceName, table: &mut KeyTable) -> Result<bool> {
+        let Some(Active {
+            entries: Some(entries),
+            phase: Phase::Exchanging { held, serial },
+            rounds,
+            ..
+        }) = self.active.get_mut(&name.id)
         else {
             return Ok(false);
         };
         let round = held.len() as u32 - 1;
         let Some((_, blocks)) = entries.plan.exchange(round) else {
-            let (data, serial) = (held.drain(1..).flat_map(|(_, rope)| rope).collect(), *serial);
-            return self.finish(name, Some(data), Ok(Answer::Fenced(serial)), shelf).map(|()| true);
+            let (data, serial) = (
+                held.drain(1..).flat_map(|(_, chunks)| chunks).collect(),
+                *serial,
+            );
+            return self
+                .finish(name, Some(data), Ok(Answer::Fenced(serial)), table)
+                .map(|()| true);
         };
-        let Some(data) = rounds.get(&(name.generation, round)) else { return Ok(false) };
+        let Some(data) = rounds.get(&(name.generation, round)) else {
+            return Ok(false);
+        };
         held.push((blocks, vec![data.clone()]));
         if let Some((partner, mut wanted)) = entries.plan.exchange(round + 1) {
             let mut data = Vec::new();
-            for (blocks, rope) in held.iter() {
+            for (blocks, chunks) in held.iter() {
                 match wanted {
                     0 => break,
-                    _ if wanted >= *blocks => data.extend_from_slice(rope),
-                    _ => data.push(block::first(&rope[0], wanted)?),
+                    _ if wanted >= *blocks => data.extend_from_slice(chunks),
+                    _ => data.push(block::first(&chunks[0], wanted)?),
                 }
                 wanted = wanted.saturating_sub(*blocks);
             }
-            self.outputs.push_back(Output::Send(partner, name, Step::Exchange(round + 1), data));
+            self.outputs
+                .push_back(Output::Send(partner, name, Step::Exchange(round + 1), data));
         }
         Ok(true)
     }
 
     /// Ends the current generation. Without `data`, our copies of others' keys may now be old.
-    fn finish(&mut self, name: FenceName, data: Option<Rope>, reply: Reply, shelf: &mut Shelf) -> Result<()> {
+    fn finish(
+        &mut self,
+        name: FenceName,
+        data: Option<Chunks>,
+        reply: Reply,
+        table: &mut KeyTable,
+    ) -> Result<()> {
         let series = self.series.entry(name.id).or_default();
         series.generation = name.generation + 1;
         self.unreported.insert(name.id);
-        let Some(active) = self.active.get_mut(&name.id) else { return Ok(()) };
+        let Some(active) = self.active.get_mut(&name.id) else {
+            return Ok(());
+        };
         match (data, &active.entries) {
             (Some(data), Some(entries)) => {
                 series.shared = active.version;
-                shelf.collected(self.us, &entries.participants, data)?;
+                table.collected(self.us, &entries.participants, data)?;
             }
-            _ => shelf.expire(),
+            _ => table.expire(),
         }
         active.phase = Phase::Gathering;
         active.withdrawing.clear();
@@ -415,7 +518,12 @@ impl Fences {
         let later_rounds = active.rounds.split_off(&(series.generation, 0));
         let arrivals = std::mem::replace(&mut active.arrivals, later_arrivals);
         let rounds = std::mem::replace(&mut active.rounds, later_rounds);
-        self.let_go(arrivals.into_values().map(|(_, data)| data).chain(rounds.into_values()));
+        self.let_go(
+            arrivals
+                .into_values()
+                .map(|(_, data)| data)
+                .chain(rounds.into_values()),
+        );
         self.answer(name, reply);
         Ok(())
     }

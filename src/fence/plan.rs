@@ -19,9 +19,14 @@ impl Plan {
     /// `None` if we are not among the nodes.
     pub fn new(nodes: Vec<Range<u32>>, us: NodeId) -> Option<Self> {
         let range = nodes.iter().position(|range| range.contains(&us.0))?;
-        let count = |ranges: &[Range<u32>]| ranges.iter().map(|range| range.len() as u64).sum::<u64>();
+        let count =
+            |ranges: &[Range<u32>]| ranges.iter().map(|range| range.len() as u64).sum::<u64>();
         let position = count(&nodes[..range]) + u64::from(us.0 - nodes[range].start);
-        Some(Self { position, count: count(&nodes), nodes })
+        Some(Self {
+            position,
+            count: count(&nodes),
+            nodes,
+        })
     }
 
     /// The number of nodes.
@@ -31,7 +36,9 @@ impl Plan {
 
     /// `None` at the root.
     pub fn parent(&self) -> Option<NodeId> {
-        self.position.checked_sub(1).map(|position| self.node(position / RADIX))
+        self.position
+            .checked_sub(1)
+            .map(|position| self.node(position / RADIX))
     }
 
     /// Those that report to us.
@@ -43,14 +50,20 @@ impl Plan {
     /// In round `round` of the exchange: whom we send to, and how many nodes' blocks. `None` when
     /// there are no more rounds.
     pub fn exchange(&self, round: u32) -> Option<(NodeId, u64)> {
-        let distance = 1u64.checked_shl(round).filter(|distance| *distance < self.count)?;
+        let distance = 1u64
+            .checked_shl(round)
+            .filter(|distance| *distance < self.count)?;
         let partner = self.node((self.position + self.count - distance) % self.count);
         Some((partner, distance.min(self.count - distance)))
     }
 
     fn node(&self, position: u64) -> NodeId {
         let mut nodes = self.nodes.iter().cloned().flatten();
-        NodeId(nodes.nth(position as usize).expect("positions are below the count"))
+        NodeId(
+            nodes
+                .nth(position as usize)
+                .expect("positions are below the count"),
+        )
     }
 }
 
@@ -64,7 +77,11 @@ mod tests {
         let plan = |node| Plan::new(nodes.clone(), node).unwrap();
         let mut reached = 1;
         for node in nodes.iter().cloned().flatten().map(NodeId) {
-            assert!(plan(node).children().all(|child| plan(child).parent() == Some(node)));
+            assert!(
+                plan(node)
+                    .children()
+                    .all(|child| plan(child).parent() == Some(node))
+            );
             reached += plan(node).children().count();
         }
         assert_eq!((reached, plan(NodeId(3)).parent()), (337, None));

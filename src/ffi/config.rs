@@ -15,12 +15,19 @@ pub struct ConfigHandle(pub(super) Config);
 
 /// Takes one line of the log, without a newline. Levels run from 1 (error) to 5 (trace). It is called
 /// on any thread, and must not call rollcall.
-pub type LogCallback = Option<unsafe extern "C" fn(context: *mut c_void, level: c_int, line: *const c_char)>;
+pub type LogCallback =
+    Option<unsafe extern "C" fn(context: *mut c_void, level: c_int, line: *const c_char)>;
 
 /// Makes a config from the defaults and this process's ROLLCALL_ variables.
 #[unsafe(no_mangle)]
-pub extern "C" fn rollcall_config_new(config: Option<&mut MaybeUninit<Box<ConfigHandle>>>) -> c_int {
-    guard(|| output(config, "config", || Ok(Box::new(ConfigHandle(Config::from_environment()?)))))
+pub extern "C" fn rollcall_config_new(
+    config: Option<&mut MaybeUninit<Box<ConfigHandle>>>,
+) -> c_int {
+    guard(|| {
+        output(config, "config", || {
+            Ok(Box::new(ConfigHandle(Config::from_environment()?)))
+        })
+    })
 }
 
 /// Changes a setting, such as "transport" to "ucx". An empty value means the default.
@@ -31,7 +38,11 @@ pub unsafe extern "C" fn rollcall_config_set(
     value: *const c_char,
 ) -> c_int {
     // SAFETY: both are C strings.
-    guard(|| unsafe { given(config, "config")?.0.set(text(name, "name")?, text(value, "value")?) })
+    guard(|| unsafe {
+        given(config, "config")?
+            .0
+            .set(text(name, "name")?, text(value, "value")?)
+    })
 }
 
 /// Sends the log to a callback instead of stderr. The setting "log" says what is logged. `context` may
@@ -45,8 +56,10 @@ pub unsafe extern "C" fn rollcall_config_set_log(
     guard(|| {
         let (callback, context) = (given(callback, "callback")?, context.expose_provenance());
         given(config, "config")?.0.set_log(move |level, line| {
-            let level =
-                [Level::ERROR, Level::WARN, Level::INFO, Level::DEBUG].iter().take_while(|l| **l != level).count();
+            let level = [Level::ERROR, Level::WARN, Level::INFO, Level::DEBUG]
+                .iter()
+                .take_while(|l| **l != level)
+                .count();
             let context = std::ptr::with_exposed_provenance_mut(context);
             // SAFETY: the caller has promised that the callback takes this context on any thread.
             unsafe { callback(context, level as c_int + 1, c_string(line).as_ptr()) };

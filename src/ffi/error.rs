@@ -5,7 +5,7 @@ use std::ffi::{CString, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::pointer::c_string;
-use crate::job::error::{ErrorKind, Result};
+use crate::error::{ErrorKind, Result};
 
 /// Success.
 pub const ROLLCALL_OK: c_int = 0;
@@ -42,7 +42,9 @@ thread_local! {
 /// thread's next call fails.
 #[unsafe(no_mangle)]
 pub extern "C" fn rollcall_error_message() -> *const c_char {
-    MESSAGE.try_with(|message| message.borrow().as_ptr()).unwrap_or(c"".as_ptr())
+    MESSAGE
+        .try_with(|message| message.borrow().as_ptr())
+        .unwrap_or(c"".as_ptr())
 }
 
 /// The body of every exported function.
@@ -51,7 +53,10 @@ pub(super) fn guard(body: impl FnOnce() -> Result<()>) -> c_int {
         Ok(Ok(())) => return ROLLCALL_OK,
         Ok(Err(error)) => error,
         Err(panic) => {
-            let cause = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+            let cause = panic
+                .downcast_ref::<String>()
+                .map(String::as_str)
+                .or(panic.downcast_ref::<&str>().copied());
             ErrorKind::Internal.because(format!("internal error: {}", cause.unwrap_or("a panic")))
         }
     };

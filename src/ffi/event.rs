@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 use super::error::{free, guard};
 use super::hub::LayoutRecord;
 use super::pointer::{Backed, Strings, c_string, given, output, text};
-use crate::job::error::{Error, ErrorKind, Result, invalid};
+use crate::error::{Error, ErrorKind, Result, invalid};
 use crate::{Hub, HubEvent, NodeEvent, Program};
 
 /// From a hub: show `text` to the user, as one line.
@@ -73,9 +73,15 @@ struct Backing {
 
 impl Backing {
     fn request(&self) -> Result<(Arc<Hub>, u64)> {
-        let (hub, id) =
-            self.request.as_ref().ok_or_else(|| invalid("the event is not a spawn that awaits an answer"))?;
-        Ok((hub.upgrade().ok_or_else(|| ErrorKind::Ended.because("the event's hub has been freed"))?, *id))
+        let (hub, id) = self
+            .request
+            .as_ref()
+            .ok_or_else(|| invalid("the event is not a spawn that awaits an answer"))?;
+        Ok((
+            hub.upgrade()
+                .ok_or_else(|| ErrorKind::Ended.because("the event's hub has been freed"))?,
+            *id,
+        ))
     }
 
     fn refuse(&mut self, reason: &str) -> Result<()> {
@@ -96,26 +102,50 @@ impl Drop for Backing {
 }
 
 fn backed(program: &Program) -> BackedProgram {
-    let variables = program.environment.iter().map(|(name, value)| [name.as_bytes(), value.as_bytes()].join(&b'='));
+    let variables = program
+        .environment
+        .iter()
+        .map(|(name, value)| [name.as_bytes(), value.as_bytes()].join(&b'='));
     let command = Strings::new(program.command.iter().map(|word| word.as_bytes()));
-    let (environment, hosts) = (Strings::new(variables), Strings::new(program.hosts.iter().map(String::as_str)));
-    let directory = program.directory.as_ref().map(|directory| c_string(directory.as_bytes()));
+    let (environment, hosts) = (
+        Strings::new(variables),
+        Strings::new(program.hosts.iter().map(String::as_str)),
+    );
+    let directory = program
+        .directory
+        .as_ref()
+        .map(|directory| c_string(directory.as_bytes()));
     let record = ProgramRecord {
         ranks: program.ranks,
         command: command.as_pointer(),
         environment: environment.as_pointer(),
-        directory: directory.as_ref().map_or(null(), |directory| directory.as_ptr()),
+        directory: directory
+            .as_ref()
+            .map_or(null(), |directory| directory.as_ptr()),
         hosts: hosts.as_pointer(),
     };
-    Backed { record, backing: ([command, environment, hosts], directory) }
+    Backed {
+        record,
+        backing: ([command, environment, hosts], directory),
+    }
 }
 
 fn give(kind: c_int, status: c_int, text: &[u8], mut backing: Backing) -> *mut EventRecord {
     backing.text = [text, b"\0"].concat();
-    backing.pointers = backing.programs.iter().map(|program| &raw const program.record).collect();
+    backing.pointers = backing
+        .programs
+        .iter()
+        .map(|program| &raw const program.record)
+        .collect();
     let (programs, program_count) = (backing.pointers.as_ptr(), backing.pointers.len());
-    let record =
-        EventRecord { kind, status, text: backing.text.as_ptr().cast(), length: text.len(), program_count, programs };
+    let record = EventRecord {
+        kind,
+        status,
+        text: backing.text.as_ptr().cast(),
+        length: text.len(),
+        program_count,
+        programs,
+    };
     Event { record, backing }.give()
 }
 
@@ -127,9 +157,17 @@ pub(super) fn from_hub(event: Option<HubEvent>, hub: &Arc<Hub>) -> Result<*mut E
     let mut backing = Backing::default();
     Ok(match event.ok_or_else(none)? {
         HubEvent::Message(text) => give(ROLLCALL_EVENT_MESSAGE, 0, text.as_bytes(), backing),
-        HubEvent::Output { to_stdout: true, text } => give(ROLLCALL_EVENT_STDOUT, 0, &text, backing),
-        HubEvent::Output { to_stdout: false, text } => give(ROLLCALL_EVENT_STDERR, 0, &text, backing),
-        HubEvent::End { status, message } => give(ROLLCALL_EVENT_END, status, message.as_bytes(), backing),
+        HubEvent::Output {
+            to_stdout: true,
+            text,
+        } => give(ROLLCALL_EVENT_STDOUT, 0, &text, backing),
+        HubEvent::Output {
+            to_stdout: false,
+            text,
+        } => give(ROLLCALL_EVENT_STDERR, 0, &text, backing),
+        HubEvent::End { status, message } => {
+            give(ROLLCALL_EVENT_END, status, message.as_bytes(), backing)
+        }
         HubEvent::Spawn { id, request } => {
             backing.programs = request.programs.iter().map(backed).collect();
             backing.request = Some((Arc::downgrade(hub), id));
@@ -141,9 +179,16 @@ pub(super) fn from_hub(event: Option<HubEvent>, hub: &Arc<Hub>) -> Result<*mut E
 
 pub(super) fn from_node(event: Option<NodeEvent>) -> Result<*mut EventRecord> {
     Ok(match event.ok_or_else(none)? {
-        NodeEvent::End { status, message, hub_knows } => {
-            give(ROLLCALL_EVENT_END, status, if hub_knows { b"" } else { message.as_bytes() }, Backing::default())
-        }
+        NodeEvent::End {
+            status,
+            message,
+            hub_knows,
+        } => give(
+            ROLLCALL_EVENT_END,
+            status,
+            if hub_knows { b"" } else { message.as_bytes() },
+            Backing::default(),
+        ),
         NodeEvent::Finished => give(ROLLCALL_EVENT_FINISHED, 0, b"", Backing::default()),
     })
 }
@@ -159,10 +204,19 @@ pub unsafe extern "C" fn rollcall_event_accept_spawn(
 ) -> c_int {
     let accept = || {
         // SAFETY: the event is one of ours, and the layout is as the header describes it.
-        let (event, layout) = unsafe { (given(Event::borrow(event), "event")?, given(layout, "layout")?.read()?) };
+        let (event, layout) = unsafe {
+            (
+                given(Event::borrow(event), "event")?,
+                given(layout, "layout")?.read()?,
+            )
+        };
         let backing = &mut event.backing;
         let (hub, id) = backing.request()?;
-        let sizes: Vec<_> = backing.programs.iter().map(|program| program.record.ranks).collect();
+        let sizes: Vec<_> = backing
+            .programs
+            .iter()
+            .map(|program| program.record.ranks)
+            .collect();
         backing.contact = c_string(hub.spawned(id, layout.with_programs(&sizes)?)?);
         backing.request = None;
         Ok(backing.contact.as_ptr())
@@ -172,9 +226,16 @@ pub unsafe extern "C" fn rollcall_event_accept_spawn(
 
 /// Refuses a spawn. The rank's call fails, and the reason comes back as a message for the user.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rollcall_event_refuse_spawn(event: *mut EventRecord, reason: *const c_char) -> c_int {
+pub unsafe extern "C" fn rollcall_event_refuse_spawn(
+    event: *mut EventRecord,
+    reason: *const c_char,
+) -> c_int {
     // SAFETY: the event is one of ours, and the reason is a C string.
-    guard(|| unsafe { given(Event::borrow(event), "event")?.backing.refuse(text(reason, "reason")?) })
+    guard(|| unsafe {
+        given(Event::borrow(event), "event")?
+            .backing
+            .refuse(text(reason, "reason")?)
+    })
 }
 
 /// Frees an event, and all that it points to. It may outlive its hub or node.

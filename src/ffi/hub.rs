@@ -9,8 +9,8 @@ use super::config::ConfigHandle;
 use super::error::{free, guard};
 use super::event::{self, EventRecord};
 use super::pointer::{self, array, c_string, given, output, text, timeout};
-use crate::job::error::{ErrorKind, Result};
-use crate::job::limits;
+use crate::error::{ErrorKind, Result};
+use crate::limits;
 use crate::{HostList, Hub, Launch, Layout};
 
 /// The meeting point of a job's nodes. A launcher makes one for each job.
@@ -42,7 +42,8 @@ impl LayoutRecord {
     /// The pointers are as the header describes them.
     pub(super) unsafe fn read(&self) -> Result<Layout> {
         if self.field_mask != 0 {
-            return Err(ErrorKind::Unsupported.because("the layout's field_mask names a field that this library lacks"));
+            return Err(ErrorKind::Unsupported
+                .because("the layout's field_mask names a field that this library lacks"));
         }
         let most = limits::RANKS as usize;
         // SAFETY: the caller's promise.
@@ -50,9 +51,17 @@ impl LayoutRecord {
             let hosts = HostList::parse(text(self.hosts, "hosts")?)?;
             let layout = match self.placement.is_null() {
                 true => Layout::blocks(hosts, self.size)?,
-                false => Layout::new(hosts, array(self.placement, self.size as usize, most, "placement")?)?,
+                false => Layout::new(
+                    hosts,
+                    array(self.placement, self.size as usize, most, "placement")?,
+                )?,
             };
-            match array(self.program_sizes, self.program_count as usize, most, "program_sizes")? {
+            match array(
+                self.program_sizes,
+                self.program_count as usize,
+                most,
+                "program_sizes",
+            )? {
                 [] => Ok(layout),
                 sizes => layout.with_programs(sizes),
             }
@@ -73,8 +82,18 @@ pub unsafe extern "C" fn rollcall_hub_new(
         let record = given(layout, "layout")?;
         // SAFETY: the name is a C string, and the layout is as the header describes it.
         let (name, layout) = unsafe { (text(name, "name")?.into(), record.read()?) };
-        let hub = Hub::new(&given(config, "config")?.0, Launch { name, layout, universe: record.universe })?;
-        Ok(Box::new(HubHandle { contact: c_string(hub.contact()), hub: Arc::new(hub) }))
+        let hub = Hub::new(
+            &given(config, "config")?.0,
+            Launch {
+                name,
+                layout,
+                universe: record.universe,
+            },
+        )?;
+        Ok(Box::new(HubHandle {
+            contact: c_string(hub.contact()),
+            hub: Arc::new(hub),
+        }))
     };
     guard(|| output(hub, "hub", start))
 }
@@ -86,7 +105,11 @@ pub extern "C" fn rollcall_hub_contact(
     hub: Option<&HubHandle>,
     contact: Option<&mut MaybeUninit<*const c_char>>,
 ) -> c_int {
-    guard(|| output(contact, "contact", || Ok(given(hub, "hub")?.contact.as_ptr())))
+    guard(|| {
+        output(contact, "contact", || {
+            Ok(given(hub, "hub")?.contact.as_ptr())
+        })
+    })
 }
 
 /// Waits for the hub's next event. ROLLCALL_TIMEOUT means that there was none, or that the hub was
@@ -99,7 +122,9 @@ pub extern "C" fn rollcall_hub_next_event(
 ) -> c_int {
     guard(|| {
         let hub = &given(hub, "hub")?.hub;
-        output(event, "event", || event::from_hub(hub.next_event(timeout(timeout_ms))?, hub))
+        output(event, "event", || {
+            event::from_hub(hub.next_event(timeout(timeout_ms))?, hub)
+        })
     })
 }
 
@@ -122,10 +147,16 @@ pub extern "C" fn rollcall_hub_descriptor(
 /// Ends the job for a reason of the launcher's own. The hub and its nodes get ROLLCALL_EVENT_END,
 /// unless they have had it.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rollcall_hub_end(hub: Option<&HubHandle>, status: c_int, message: *const c_char) -> c_int {
+pub unsafe extern "C" fn rollcall_hub_end(
+    hub: Option<&HubHandle>,
+    status: c_int,
+    message: *const c_char,
+) -> c_int {
     guard(|| {
         // SAFETY: the message is a C string.
-        given(hub, "hub")?.hub.end(status, unsafe { text(message, "message") }?);
+        given(hub, "hub")?
+            .hub
+            .end(status, unsafe { text(message, "message") }?);
         Ok(())
     })
 }
@@ -135,7 +166,9 @@ pub unsafe extern "C" fn rollcall_hub_end(hub: Option<&HubHandle>, status: c_int
 #[unsafe(no_mangle)]
 pub extern "C" fn rollcall_hub_finish(hub: Option<&HubHandle>, timeout_ms: c_int) -> c_int {
     const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
-    guard(|| given(hub, "hub").map(|handle| handle.hub.finish(timeout(timeout_ms).unwrap_or(CENTURY))))
+    guard(|| {
+        given(hub, "hub").map(|handle| handle.hub.finish(timeout(timeout_ms).unwrap_or(CENTURY)))
+    })
 }
 
 /// Stops and frees a hub. Nodes that still run lose it, and end.

@@ -11,7 +11,7 @@ use super::config::ConfigHandle;
 use super::error::{free, guard};
 use super::event::{self, EventRecord};
 use super::pointer::{self, Strings, given, output, strings, text, timeout};
-use crate::job::error::{ErrorKind, Result, invalid};
+use crate::error::{ErrorKind, Result, invalid};
 use crate::{Exit, Node, RankEnvironment, is_stale_variable};
 
 unsafe extern "C" {
@@ -29,7 +29,10 @@ pub struct NodeHandle {
 impl NodeHandle {
     fn rank(&self, rank: u32) -> Result<(&RankEnvironment, &OnceLock<Strings>)> {
         let additions = self.node.environment(rank)?;
-        Ok((additions, &self.environments[self.node.ranks().partition_point(|other| *other < rank)]))
+        Ok((
+            additions,
+            &self.environments[self.node.ranks().partition_point(|other| *other < rank)],
+        ))
     }
 }
 
@@ -37,12 +40,26 @@ fn merge<'a>(inherited: impl Iterator<Item = &'a [u8]>, additions: &RankEnvironm
     fn name(entry: &[u8]) -> &[u8] {
         entry.split(|byte| *byte == b'=').next().unwrap_or(entry)
     }
-    let is_replaced = |entry: &[u8]| additions.variables.iter().any(|(ours, _)| ours.as_bytes() == name(entry));
-    let kept: Vec<_> = inherited.filter(|entry| !is_stale_variable(name(entry)) && !is_replaced(entry)).collect();
-    let defaults =
-        additions.defaults.iter().filter(|(ours, _)| kept.iter().all(|entry| name(entry) != ours.as_bytes()));
-    let entry = |(name, value): &(CString, CString)| [name.as_bytes(), value.as_bytes()].join(&b'=');
-    Strings::new(kept.iter().map(|entry| entry.to_vec()).chain(additions.variables.iter().chain(defaults).map(entry)))
+    let is_replaced = |entry: &[u8]| {
+        additions
+            .variables
+            .iter()
+            .any(|(ours, _)| ours.as_bytes() == name(entry))
+    };
+    let kept: Vec<_> = inherited
+        .filter(|entry| !is_stale_variable(name(entry)) && !is_replaced(entry))
+        .collect();
+    let defaults = additions
+        .defaults
+        .iter()
+        .filter(|(ours, _)| kept.iter().all(|entry| name(entry) != ours.as_bytes()));
+    let entry =
+        |(name, value): &(CString, CString)| [name.as_bytes(), value.as_bytes()].join(&b'=');
+    Strings::new(
+        kept.iter()
+            .map(|entry| entry.to_vec())
+            .chain(additions.variables.iter().chain(defaults).map(entry)),
+    )
 }
 
 /// Starts node number `index` of the layout. It blocks until the hub has answered, so a hub in this
@@ -59,7 +76,10 @@ pub unsafe extern "C" fn rollcall_node_new(
         config.await_starts();
         // SAFETY: the contact is a C string.
         let node = Node::new(&config, unsafe { text(contact, "contact") }?, index)?;
-        Ok(Box::new(NodeHandle { environments: node.ranks().iter().map(|_| OnceLock::new()).collect(), node }))
+        Ok(Box::new(NodeHandle {
+            environments: node.ranks().iter().map(|_| OnceLock::new()).collect(),
+            node,
+        }))
     };
     guard(|| output(node, "node", start))
 }
@@ -72,7 +92,11 @@ pub extern "C" fn rollcall_node_ranks(
     count: Option<&mut MaybeUninit<usize>>,
 ) -> c_int {
     guard(|| {
-        let (ours, ranks, count) = (given(node, "node")?.node.ranks(), given(ranks, "ranks")?, given(count, "count")?);
+        let (ours, ranks, count) = (
+            given(node, "node")?.node.ranks(),
+            given(ranks, "ranks")?,
+            given(count, "count")?,
+        );
         ranks.write(ours.as_ptr());
         count.write(ours.len());
         Ok(())
@@ -91,14 +115,23 @@ pub unsafe extern "C" fn rollcall_node_prepare_rank(
         let (additions, prepared) = given(node, "node")?.rank(rank)?;
         // SAFETY: it is NULL, or C strings up to a NULL.
         let environment = merge(unsafe { strings(inherited) }, additions);
-        prepared.set(environment).map_err(|_| invalid(format!("rank {rank} has already been prepared")))
+        prepared
+            .set(environment)
+            .map_err(|_| invalid(format!("rank {rank} has already been prepared")))
     })
 }
 
 fn prepared(node: Option<&NodeHandle>, rank: u32) -> Result<(*const *mut c_char, c_int)> {
     let (additions, prepared) = given(node, "node")?.rank(rank)?;
-    let unprepared = || invalid(format!("rollcall_node_prepare_rank has not been called for rank {rank}"));
-    Ok((prepared.get().ok_or_else(unprepared)?.as_pointer(), additions.descriptor))
+    let unprepared = || {
+        invalid(format!(
+            "rollcall_node_prepare_rank has not been called for rank {rank}"
+        ))
+    };
+    Ok((
+        prepared.get().ok_or_else(unprepared)?.as_pointer(),
+        additions.descriptor,
+    ))
 }
 
 /// In the child of a fork (not of a vfork): makes the prepared environment this process's own, and lets
@@ -109,8 +142,13 @@ pub unsafe extern "C" fn rollcall_node_become_rank(node: Option<&NodeHandle>, ra
     guard(|| {
         let (environment, descriptor) = prepared(node, rank)?;
         // SAFETY: the node holds the descriptor open until the rank has been reported as started.
-        fcntl(unsafe { BorrowedFd::borrow_raw(descriptor) }, FcntlArg::F_SETFD(FdFlag::empty()))
-            .map_err(|error| ErrorKind::System.because(format!("cannot pass on the PMI socket: {error}")))?;
+        fcntl(
+            unsafe { BorrowedFd::borrow_raw(descriptor) },
+            FcntlArg::F_SETFD(FdFlag::empty()),
+        )
+        .map_err(|error| {
+            ErrorKind::System.because(format!("cannot pass on the PMI socket: {error}"))
+        })?;
         // SAFETY: a forked child has no other thread, and the node's memory lasts until exec.
         unsafe { environ = environment };
         Ok(())
@@ -128,7 +166,10 @@ pub extern "C" fn rollcall_node_environment(
     descriptor: Option<&mut MaybeUninit<c_int>>,
 ) -> c_int {
     guard(|| {
-        let (environment, descriptor) = (given(environment, "environment")?, given(descriptor, "descriptor")?);
+        let (environment, descriptor) = (
+            given(environment, "environment")?,
+            given(descriptor, "descriptor")?,
+        );
         let (variables, socket) = prepared(node, rank)?;
         environment.write(variables);
         descriptor.write(socket);
@@ -139,9 +180,15 @@ pub extern "C" fn rollcall_node_environment(
 /// In the parent, once the child exists and is bound to its CPUs. The node reads that binding, and
 /// closes its copy of the rank's PMI socket. Ranks wait up to a second for all of these calls.
 #[unsafe(no_mangle)]
-pub extern "C" fn rollcall_node_rank_started(node: Option<&NodeHandle>, rank: u32, pid: i32) -> c_int {
+pub extern "C" fn rollcall_node_rank_started(
+    node: Option<&NodeHandle>,
+    rank: u32,
+    pid: i32,
+) -> c_int {
     guard(|| match pid {
-        1.. => given(node, "node")?.node.rank_started(rank, Some(pid), None),
+        1.. => given(node, "node")?
+            .node
+            .rank_started(rank, Some(pid), None),
         _ => Err(invalid(format!("{pid} is not a process id"))),
     })
 }
@@ -149,10 +196,17 @@ pub extern "C" fn rollcall_node_rank_started(node: Option<&NodeHandle>, rank: u3
 /// Says that a rank's process has ended. `wait_status` is as waitpid gave it. Call it for every rank,
 /// promptly: this is how a job learns that it waits in vain.
 #[unsafe(no_mangle)]
-pub extern "C" fn rollcall_node_rank_exited(node: Option<&NodeHandle>, rank: u32, wait_status: c_int) -> c_int {
+pub extern "C" fn rollcall_node_rank_exited(
+    node: Option<&NodeHandle>,
+    rank: u32,
+    wait_status: c_int,
+) -> c_int {
     guard(|| {
-        let exit = Exit::from_wait_status(wait_status)
-            .ok_or_else(|| invalid(format!("{wait_status} is not the wait status of a process that has ended")))?;
+        let exit = Exit::from_wait_status(wait_status).ok_or_else(|| {
+            invalid(format!(
+                "{wait_status} is not the wait status of a process that has ended"
+            ))
+        })?;
         given(node, "node")?.node.rank_exited(rank, exit)
     })
 }
@@ -164,7 +218,11 @@ pub extern "C" fn rollcall_node_next_event(
     timeout_ms: c_int,
     event: Option<&mut MaybeUninit<*mut EventRecord>>,
 ) -> c_int {
-    guard(|| output(event, "event", || event::from_node(given(node, "node")?.node.next_event(timeout(timeout_ms))?)))
+    guard(|| {
+        output(event, "event", || {
+            event::from_node(given(node, "node")?.node.next_event(timeout(timeout_ms))?)
+        })
+    })
 }
 
 /// Makes a waiting rollcall_node_next_event return, or else the next one.

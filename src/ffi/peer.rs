@@ -8,8 +8,8 @@ use bytes::Bytes;
 use super::config::ConfigHandle;
 use super::error::{free, guard};
 use super::pointer::{self, Backed, array, given, output, text, timeout};
-use crate::job::error::{Result, invalid};
-use crate::job::limits;
+use crate::error::{Result, invalid};
+use crate::limits;
 use crate::{Path, Peer};
 
 /// One process of a job, with its own links to the others.
@@ -31,8 +31,16 @@ pub struct MessageRecord {
 type Message = Backed<MessageRecord, Bytes>;
 
 fn give(rank: u32, tag: u32, data: Bytes) -> *mut MessageRecord {
-    Message { record: MessageRecord { data: data.as_ptr().cast(), length: data.len(), rank, tag }, backing: data }
-        .give()
+    Message {
+        record: MessageRecord {
+            data: data.as_ptr().cast(),
+            length: data.len(),
+            rank,
+            tag,
+        },
+        backing: data,
+    }
+    .give()
 }
 
 fn peer_of(handle: Option<&PeerHandle>) -> Result<&Peer> {
@@ -49,7 +57,13 @@ pub unsafe extern "C" fn rollcall_peer_join(
     peer: Option<&mut MaybeUninit<Box<PeerHandle>>>,
 ) -> c_int {
     // SAFETY: the contact is a C string.
-    let join = || Peer::join(&given(config, "config")?.0, unsafe { text(contact, "contact") }?, rank);
+    let join = || {
+        Peer::join(
+            &given(config, "config")?.0,
+            unsafe { text(contact, "contact") }?,
+            rank,
+        )
+    };
     guard(|| output(peer, "peer", || Ok(Box::new(PeerHandle(join()?)))))
 }
 
@@ -61,19 +75,29 @@ pub extern "C" fn rollcall_peer_join_from_environment(
     peer: Option<&mut MaybeUninit<Box<PeerHandle>>>,
 ) -> c_int {
     guard(|| {
-        output(peer, "peer", || Ok(Box::new(PeerHandle(Peer::join_from_environment(&given(config, "config")?.0)?))))
+        output(peer, "peer", || {
+            Ok(Box::new(PeerHandle(Peer::join_from_environment(
+                &given(config, "config")?.0,
+            )?)))
+        })
     })
 }
 
 /// This peer's rank.
 #[unsafe(no_mangle)]
-pub extern "C" fn rollcall_peer_rank(peer: Option<&PeerHandle>, rank: Option<&mut MaybeUninit<u32>>) -> c_int {
+pub extern "C" fn rollcall_peer_rank(
+    peer: Option<&PeerHandle>,
+    rank: Option<&mut MaybeUninit<u32>>,
+) -> c_int {
     guard(|| output(rank, "rank", || Ok(peer_of(peer)?.rank())))
 }
 
 /// The number of ranks in the job.
 #[unsafe(no_mangle)]
-pub extern "C" fn rollcall_peer_size(peer: Option<&PeerHandle>, size: Option<&mut MaybeUninit<u32>>) -> c_int {
+pub extern "C" fn rollcall_peer_size(
+    peer: Option<&PeerHandle>,
+    size: Option<&mut MaybeUninit<u32>>,
+) -> c_int {
     guard(|| output(size, "size", || Ok(peer_of(peer)?.size())))
 }
 
@@ -87,7 +111,10 @@ pub extern "C" fn rollcall_peer_path(
     let name = || {
         let peer = peer_of(peer)?;
         if rank >= peer.size() {
-            return Err(invalid(format!("there is no rank {rank} in a job of {}", peer.size())));
+            return Err(invalid(format!(
+                "there is no rank {rank} in a job of {}",
+                peer.size()
+            )));
         }
         Ok(match peer.route(rank).path {
             Some(Path::Ucx) => c"ucx",
@@ -110,7 +137,10 @@ pub unsafe extern "C" fn rollcall_peer_put(
 ) -> c_int {
     // SAFETY: the key is a C string, and the value has that length.
     guard(|| unsafe {
-        peer_of(peer)?.put(pointer::bytes(key, "key")?, array(value.cast(), length, limits::VALUE, "value")?)
+        peer_of(peer)?.put(
+            pointer::bytes(key, "key")?,
+            array(value.cast(), length, limits::VALUE, "value")?,
+        )
     })
 }
 
@@ -118,7 +148,11 @@ pub unsafe extern "C" fn rollcall_peer_put(
 /// is not 0, they travel with the fence, and otherwise on demand. After ROLLCALL_TIMEOUT the fence is
 /// still open: call again to go on waiting.
 #[unsafe(no_mangle)]
-pub extern "C" fn rollcall_peer_fence(peer: Option<&PeerHandle>, collect: c_int, timeout_ms: c_int) -> c_int {
+pub extern "C" fn rollcall_peer_fence(
+    peer: Option<&PeerHandle>,
+    collect: c_int,
+    timeout_ms: c_int,
+) -> c_int {
     guard(|| peer_of(peer)?.fence(collect != 0, timeout(timeout_ms)))
 }
 
@@ -133,7 +167,13 @@ pub unsafe extern "C" fn rollcall_peer_get(
     value: Option<&mut MaybeUninit<*mut MessageRecord>>,
 ) -> c_int {
     // SAFETY: the key is a C string.
-    let get = || peer_of(peer)?.get(rank, unsafe { pointer::bytes(key, "key") }?, timeout(timeout_ms));
+    let get = || {
+        peer_of(peer)?.get(
+            rank,
+            unsafe { pointer::bytes(key, "key") }?,
+            timeout(timeout_ms),
+        )
+    };
     guard(|| output(value, "value", || Ok(give(rank, 0, get()?))))
 }
 
@@ -162,8 +202,11 @@ pub extern "C" fn rollcall_peer_receive(
     timeout_ms: c_int,
     message: Option<&mut MaybeUninit<*mut MessageRecord>>,
 ) -> c_int {
-    let receive =
-        || peer_of(peer)?.receive(timeout(timeout_ms)).map(|letter| give(letter.from, letter.tag, letter.data));
+    let receive = || {
+        peer_of(peer)?
+            .receive(timeout(timeout_ms))
+            .map(|letter| give(letter.from, letter.tag, letter.data))
+    };
     guard(|| output(message, "message", receive))
 }
 

@@ -5,8 +5,8 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Duration;
 
-use crate::job::error::{Result, invalid};
-use crate::job::limits;
+use crate::error::{Result, invalid};
+use crate::limits;
 
 /// As a timeout: no limit. Any negative number means the same.
 #[expect(dead_code, reason = "it is for the header")]
@@ -33,42 +33,62 @@ pub(super) fn output<T>(
 }
 
 /// Writes the output of a `_descriptor` function.
-pub(super) fn descriptor(place: Option<&mut MaybeUninit<c_int>>, descriptor: Result<BorrowedFd>) -> Result<()> {
+pub(super) fn descriptor(
+    place: Option<&mut MaybeUninit<c_int>>,
+    descriptor: Result<BorrowedFd>,
+) -> Result<()> {
     output(place, "descriptor", || Ok(descriptor?.as_raw_fd()))
 }
 
 /// `pointer` is NULL or a C string.
 pub(super) unsafe fn bytes<'a>(pointer: *const c_char, name: &str) -> Result<&'a [u8]> {
     // SAFETY: the caller's promise.
-    given((!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) }.to_bytes()), name)
+    given(
+        (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) }.to_bytes()),
+        name,
+    )
 }
 
 /// `pointer` is NULL or a C string.
 pub(super) unsafe fn text<'a>(pointer: *const c_char, name: &str) -> Result<&'a str> {
     // SAFETY: the caller's promise.
-    str::from_utf8(unsafe { bytes(pointer, name) }?).map_err(|_| invalid(format!("{name} is not UTF-8")))
+    str::from_utf8(unsafe { bytes(pointer, name) }?)
+        .map_err(|_| invalid(format!("{name} is not UTF-8")))
 }
 
 /// `pointer` is NULL, or leads to `length` items. A length over `limit` is refused unread.
-pub(super) unsafe fn array<'a, T>(pointer: *const T, length: usize, limit: usize, name: &str) -> Result<&'a [T]> {
+pub(super) unsafe fn array<'a, T>(
+    pointer: *const T,
+    length: usize,
+    limit: usize,
+    name: &str,
+) -> Result<&'a [T]> {
     limits::check(name, length, limit)?;
     match length {
         0 => Ok(&[]),
         // SAFETY: the caller's promise.
-        _ => given((!pointer.is_null()).then(|| unsafe { std::slice::from_raw_parts(pointer, length) }), name),
+        _ => given(
+            (!pointer.is_null()).then(|| unsafe { std::slice::from_raw_parts(pointer, length) }),
+            name,
+        ),
     }
 }
 
 /// `pointer` is NULL, or leads to C strings up to a NULL.
 pub(super) unsafe fn strings<'a>(pointer: *const *mut c_char) -> impl Iterator<Item = &'a [u8]> {
     // SAFETY: the caller's promise; nothing is read beyond the NULL.
-    (0..).map_while(move |index| (!pointer.is_null()).then(|| unsafe { bytes(*pointer.add(index), "") }.ok())?)
+    (0..).map_while(move |index| {
+        (!pointer.is_null()).then(|| unsafe { bytes(*pointer.add(index), "") }.ok())?
+    })
 }
 
 /// A C string cannot hold a zero byte, so one becomes a space.
 pub(super) fn c_string(bytes: impl Into<Vec<u8>>) -> CString {
     let mut bytes = bytes.into();
-    bytes.iter_mut().filter(|byte| **byte == 0).for_each(|byte| *byte = b' ');
+    bytes
+        .iter_mut()
+        .filter(|byte| **byte == 0)
+        .for_each(|byte| *byte = b' ');
     CString::new(bytes).unwrap_or_default()
 }
 
@@ -86,8 +106,15 @@ unsafe impl Sync for Strings {}
 impl Strings {
     pub(super) fn new(strings: impl IntoIterator<Item = impl Into<Vec<u8>>>) -> Self {
         let owned: Vec<_> = strings.into_iter().map(c_string).collect();
-        let pointers = owned.iter().map(|string| string.as_ptr().cast_mut()).chain([std::ptr::null_mut()]).collect();
-        Self { pointers, _owned: owned }
+        let pointers = owned
+            .iter()
+            .map(|string| string.as_ptr().cast_mut())
+            .chain([std::ptr::null_mut()])
+            .collect();
+        Self {
+            pointers,
+            _owned: owned,
+        }
     }
 
     pub(super) fn as_pointer(&self) -> *const *mut c_char {

@@ -20,17 +20,18 @@ use self::names::Names;
 use self::spawns::Spawns;
 use self::stall::Stall;
 use self::verdicts::Verdicts;
-use crate::job::call::{Answer, Notice, Question, Reply, Spawn, Ticket};
-use crate::job::error::{ErrorKind, Result, invalid};
+use crate::client::call::{Answer, Notification, Question, Reply, RequestId, Spawn};
+use crate::error::{ErrorKind, Result, invalid};
 use crate::job::layout::Layout;
-use crate::job::settings::Settings;
-use crate::job::text::one_line;
-use crate::job::time::{Time, earliest};
 use crate::job::world::{Namespace, World};
-use crate::job::{NamespaceId, NodeId, Process, Rope};
+use crate::job::{NamespaceId, NodeId, Process};
 use crate::link::{Event, Identity, Links};
 use crate::message::{ToHub, ToNode, decode, encode};
-use crate::store::shelf::Shelf;
+use crate::settings::Settings;
+use crate::store::table::KeyTable;
+use crate::util::chunks::Chunks;
+use crate::util::text::one_line;
+use crate::util::time::{Time, earliest};
 
 /// What a launcher starts.
 #[derive(Clone, Debug)]
@@ -81,12 +82,12 @@ pub struct Hub {
     settings: Settings,
     world: World,
     /// Each namespace as its nodes are sent it, encoded once.
-    encoded: BTreeMap<NamespaceId, Rope>,
+    encoded: BTreeMap<NamespaceId, Chunks>,
     members: Vec<Member>,
     registered: u32,
     departed: usize,
     /// The keys of nodes that have left.
-    shelf: Shelf,
+    table: KeyTable,
     names: Names,
     spawns: Spawns,
     verdicts: Verdicts,
@@ -110,7 +111,7 @@ impl Hub {
             members: Vec::new(),
             registered: 0,
             departed: 0,
-            shelf: Shelf::new(usize::MAX),
+            table: KeyTable::new(usize::MAX),
             names: Names::new(settings.memory_limit),
             spawns: Spawns::default(),
             verdicts: Verdicts::default(),
@@ -122,7 +123,11 @@ impl Hub {
             events: VecDeque::new(),
             settings,
         };
-        let Launch { name, layout, universe } = launch;
+        let Launch {
+            name,
+            layout,
+            universe,
+        } = launch;
         let universe = universe.max(layout.size());
         hub.admit(Namespace {
             id: NamespaceId(0),
@@ -145,8 +150,15 @@ impl Hub {
     pub fn end(&mut self, status: i32, message: &str, now: Time) {
         if self.ended.is_none() && !self.finished {
             let message = one_line(message);
-            self.broadcast(&ToNode::End(status, message.clone()), 0..self.members.len() as u32, now);
-            self.events.push_back(HubEvent::End { status, message: message.clone() });
+            self.broadcast(
+                &ToNode::End(status, message.clone()),
+                0..self.members.len() as u32,
+                now,
+            );
+            self.events.push_back(HubEvent::End {
+                status,
+                message: message.clone(),
+            });
             self.ended = Some((status, message));
         }
     }
@@ -155,7 +167,10 @@ impl Hub {
     pub fn finish(&mut self) {
         if !std::mem::replace(&mut self.finished, true) {
             if self.settings.report {
-                self.events.push_back(HubEvent::Output { to_stdout: false, text: self.report().into() });
+                self.events.push_back(HubEvent::Output {
+                    to_stdout: false,
+                    text: self.report().into(),
+                });
             }
             self.events.push_back(HubEvent::Finished);
         }
@@ -181,12 +196,12 @@ impl Hub {
     /// Does all that is possible and all that is due.
     pub fn advance(&mut self, now: Time) {
         loop {
-            while let Some(event) = self.links.next_event() {
+            while let Some(event) = self.links.poll_event() {
                 self.link_event(event, now);
             }
             self.names.advance(now);
-            while let Some((node, ticket, reply)) = self.names.next_answer() {
-                self.answer(node, ticket, reply, now);
+            while let Some((node, request, reply)) = self.names.poll_reply() {
+                self.answer(node, request, reply, now);
             }
             self.judge(now);
             self.tend_stall(now);
@@ -201,12 +216,17 @@ impl Hub {
     }
 
     /// When [`Self::advance`] is next needed.
-    pub fn deadline(&self) -> Option<Time> {
-        earliest([self.links.deadline(), self.names.deadline(), self.verdicts.deadline(), self.stall.deadline()])
+    pub fn poll_timeout(&self) -> Option<Time> {
+        earliest([
+            self.links.poll_timeout(),
+            self.names.poll_timeout(),
+            self.verdicts.poll_timeout(),
+            self.stall.poll_timeout(),
+        ])
     }
 
     /// The next piece of news for the launcher.
-    pub fn next_event(&mut self) -> Option<HubEvent> {
+    pub fn poll_event(&mut self) -> Option<HubEvent> {
         self.events.pop_front()
     }
 
@@ -218,8 +238,10 @@ impl Hub {
     fn admit(&mut self, namespace: Namespace) -> Result<Arc<Namespace>> {
         let namespace = Arc::new(namespace);
         self.world.insert(namespace.clone())?;
-        self.encoded.insert(namespace.id, encode(&namespace, Vec::new()));
-        self.members.resize_with(namespace.nodes().end as usize, Member::default);
+        self.encoded
+            .insert(namespace.id, encode(&namespace, Vec::new()));
+        self.members
+            .resize_with(namespace.nodes().end as usize, Member::default);
         self.links.admit(namespace.nodes().end);
         Ok(namespace)
     }
@@ -227,7 +249,9 @@ impl Hub {
     fn link_event(&mut self, event: Event, now: Time) {
         let (node, error) = match event {
             Event::Message(node, bytes) => {
-                match decode(&bytes).and_then(|(message, payload)| self.hear(node, message, payload, now)) {
+                match decode(&bytes)
+                    .and_then(|(message, payload)| self.hear(node, message, payload, now))
+                {
                     Ok(()) => return,
                     Err(error) => (node, error),
                 }
@@ -239,46 +263,76 @@ impl Hub {
             Event::Lost(node, _) => return self.lose(node, "lost its daemon".into(), now),
             Event::Unreachable(node, _) => {
                 let seconds = self.settings.timeout.as_secs_f64();
-                return self.lose(node, format!("was unreachable for {seconds} s (ROLLCALL_TIMEOUT)"), now);
+                return self.lose(
+                    node,
+                    format!("was unreachable for {seconds} s (ROLLCALL_TIMEOUT)"),
+                    now,
+                );
             }
-            Event::NeedCard(_) | Event::Invite(_) | Event::Relay(..) | Event::Fallback(..) => return,
+            Event::NeedEndpoints(_) | Event::Invite(_) | Event::Relay(..) | Event::Fallback(..) => {
+                return;
+            }
         };
-        self.end(1, &format!("the link to {} broke: {error}", self.world.host(node)), now);
+        self.end(
+            1,
+            &format!("the link to {} broke: {error}", self.world.host(node)),
+            now,
+        );
     }
 
     fn hear(&mut self, node: NodeId, message: ToHub, payload: Bytes, now: Time) -> Result<()> {
-        let namespace = self.world.served_by(node).ok_or_else(|| invalid("no such node"))?.clone();
+        let namespace = self
+            .world
+            .served_by(node)
+            .ok_or_else(|| invalid("no such node"))?
+            .clone();
         match message {
-            ToHub::Register(card) => self.register(node, namespace.id, card, now),
-            ToHub::Open(card) => self.open(node, card, now),
+            ToHub::Register(endpoints) => self.register(node, namespace.id, endpoints, now),
+            ToHub::Open(endpoints) => self.open(node, endpoints, now),
             ToHub::Locate(other) => self.locate(node, other, now)?,
             ToHub::Invite(other) => self.locate(other, node, now)?,
             ToHub::Relay(other) => self.relay(node, other, payload, now)?,
             ToHub::Fetch(fetch) => self.fetch(node, fetch, now)?,
-            ToHub::Ask(ticket, rank, question) => {
-                self.ask(node, ticket, &namespace, namespace.process(rank), question, now)
-            }
-            ToHub::Notify(notice) => self.notify(notice, now)?,
+            ToHub::Ask(request, rank, question) => self.ask(
+                node,
+                request,
+                &namespace,
+                namespace.process(rank),
+                question,
+                now,
+            ),
+            ToHub::Notify(notification) => self.notify(notification, now)?,
             ToHub::Print(print) => {
                 if print.topic.is_none_or(|topic| self.said.insert(topic)) {
-                    self.events.push_back(HubEvent::Output { to_stdout: print.to_stdout, text: print.text });
+                    self.events.push_back(HubEvent::Output {
+                        to_stdout: print.to_stdout,
+                        text: print.text,
+                    });
                 }
             }
-            ToHub::Abort(rank, status, message) => self.abort(namespace.process(rank), status, &message, now),
+            ToHub::Abort(rank, status, message) => {
+                self.abort(namespace.process(rank), status, &message, now)
+            }
             ToHub::Warn(topic, text) => self.warn(node, &topic, &text, now),
             ToHub::Fallback(peer, _, _) if self.links.seems_gone(peer) => {}
             ToHub::Fallback(_, path, text) => self.warn(node, &path.to_string(), &text, now),
             ToHub::Fail(message) => self.end(1, &message, now),
-            ToHub::Fates(fates, progress) => self.record_fates(node, &namespace, fates, progress, now)?,
+            ToHub::Terminations(terminations, progress) => {
+                self.record_fates(node, &namespace, terminations, progress, now)?
+            }
             ToHub::Waiting(waiting) => self.record_waiting(node, waiting, now)?,
             ToHub::Resumed(name) => self.verdicts.resumed(node, name),
             ToHub::Ready(name) => self.record_ready(node, name, now),
             ToHub::Joined(ranks) => self.stall.record_survey(node, ranks),
             ToHub::Leave { askers, timeline } => {
-                self.shelf.receive(NodeId::HUB, payload)?;
+                self.table.receive(NodeId::HUB, payload)?;
                 self.members[node.0 as usize].timeline = timeline;
                 self.depart(node, now);
-                self.broadcast(&ToNode::Departed(node), askers.into_iter().map(|asker| asker.0), now);
+                self.broadcast(
+                    &ToNode::Departed(node),
+                    askers.into_iter().map(|asker| asker.0),
+                    now,
+                );
             }
         }
         Ok(())
@@ -287,7 +341,7 @@ impl Hub {
     fn ask(
         &mut self,
         node: NodeId,
-        ticket: Ticket,
+        request: RequestId,
         namespace: &Namespace,
         caller: Process,
         question: Question,
@@ -295,16 +349,20 @@ impl Hub {
     ) {
         let caller = (namespace.name.clone(), caller.rank);
         let reply = match question {
-            Question::Publish { entries, once } => self.names.publish(&caller, entries, once),
+            Question::Publish { entries, once, .. } => self.names.publish(&caller, entries, once),
             Question::Unpublish(keys) => self.names.unpublish(&caller, &keys),
-            Question::Lookup(keys, wait) => return self.names.look_up(node, ticket, keys, wait, now),
-            Question::Spawn(request) => return self.request_spawn(node, ticket, caller, request, now),
+            Question::Lookup(keys, wait) => {
+                return self.names.look_up(node, request, keys, wait, now);
+            }
+            Question::Spawn(spawn) => {
+                return self.request_spawn(node, request, caller, spawn, now);
+            }
             Question::Namespace(name) => {
                 let found = self.world.named(&name).cloned().map(Answer::Namespace);
                 found.ok_or_else(|| ErrorKind::NotFound.because("no such namespace in this job"))
             }
         };
-        self.answer(node, ticket, reply, now);
+        self.answer(node, request, reply, now);
     }
 
     fn warn(&mut self, node: NodeId, topic: &str, text: &str, now: Time) {
@@ -314,18 +372,25 @@ impl Hub {
         }
     }
 
-    fn notify(&mut self, notice: Notice, now: Time) -> Result<()> {
-        let nodes = match &notice.audience {
+    fn notify(&mut self, notification: Notification, now: Time) -> Result<()> {
+        let nodes = match &notification.audience {
             Some(audience) => audience.nodes(&self.world)?,
-            None => self.world.iter().map(|namespace| namespace.nodes()).collect(),
+            None => self
+                .world
+                .iter()
+                .map(|namespace| namespace.nodes())
+                .collect(),
         };
-        let message = encode(&ToNode::Notify(notice), Vec::new());
-        nodes.into_iter().flatten().for_each(|node| self.send(NodeId(node), message.clone(), now));
+        let message = encode(&ToNode::Notify(notification), Vec::new());
+        nodes
+            .into_iter()
+            .flatten()
+            .for_each(|node| self.send(NodeId(node), message.clone(), now));
         Ok(())
     }
 
-    fn answer(&mut self, node: NodeId, ticket: Ticket, reply: Reply, now: Time) {
-        self.tell(node, &ToNode::Answer(ticket, reply), now);
+    fn answer(&mut self, node: NodeId, request: RequestId, reply: Reply, now: Time) {
+        self.tell(node, &ToNode::Answer(request, reply), now);
     }
 
     fn tell(&mut self, node: NodeId, message: &ToNode, now: Time) {
@@ -334,7 +399,9 @@ impl Hub {
 
     fn broadcast(&mut self, message: &ToNode, nodes: impl IntoIterator<Item = u32>, now: Time) {
         let message = encode(message, Vec::new());
-        nodes.into_iter().for_each(|node| self.send(NodeId(node), message.clone(), now));
+        nodes
+            .into_iter()
+            .for_each(|node| self.send(NodeId(node), message.clone(), now));
     }
 
     fn is_observing(&self) -> bool {

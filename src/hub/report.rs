@@ -7,9 +7,9 @@ use serde_json::{Value, json};
 
 use super::Hub;
 use crate::job::NodeId;
-use crate::job::settings::Path;
-use crate::job::time::Time;
 use crate::message::Timeline;
+use crate::settings::Path;
+use crate::util::time::Time;
 
 const FENCES_LISTED: usize = 10;
 const SLOWEST_LISTED: usize = 3;
@@ -22,34 +22,62 @@ fn milliseconds(time: Time) -> String {
 fn latest<T>(times: impl Iterator<Item = (Time, T)>, name: impl Fn(T) -> String) -> String {
     let mut times: Vec<_> = times.collect();
     times.sort_by_key(|(time, _)| std::cmp::Reverse(*time));
-    let named =
-        times.into_iter().take(SLOWEST_LISTED).map(|(time, who)| format!("{} at {}", name(who), milliseconds(time)));
-    Some(named.collect::<Vec<_>>().join(", ")).filter(|list| !list.is_empty()).unwrap_or_else(|| "none".into())
+    let named = times
+        .into_iter()
+        .take(SLOWEST_LISTED)
+        .map(|(time, who)| format!("{} at {}", name(who), milliseconds(time)));
+    Some(named.collect::<Vec<_>>().join(", "))
+        .filter(|list| !list.is_empty())
+        .unwrap_or_else(|| "none".into())
 }
 
 impl Hub {
     fn timelines(&self) -> impl Iterator<Item = (NodeId, &Timeline)> {
-        (0..).map(NodeId).zip(&self.members).filter_map(|(node, member)| Some((node, member.timeline.as_ref()?)))
+        (0..)
+            .map(NodeId)
+            .zip(&self.members)
+            .filter_map(|(node, member)| Some((node, member.timeline.as_ref()?)))
     }
 
     pub(super) fn report(&self) -> String {
-        let ranks: u64 = self.world.iter().map(|namespace| u64::from(namespace.layout.size())).sum();
-        let mut text =
-            format!("rollcall: report for {ranks} ranks on {} nodes, timed from the launch\n", self.members.len());
+        let ranks: u64 = self
+            .world
+            .iter()
+            .map(|namespace| u64::from(namespace.layout.size()))
+            .sum();
+        let mut text = format!(
+            "rollcall: report for {ranks} ranks on {} nodes, timed from the launch\n",
+            self.members.len()
+        );
         let mut line = |line: String| _ = writeln!(text, "{line}");
 
-        let registered =
-            (0..).map(NodeId).zip(&self.members).filter_map(|(node, member)| Some((member.registered_at?, node)));
-        line(format!("launch: last nodes to call in: {}", latest(registered, |node| self.world.host(node))));
+        let registered = (0..)
+            .map(NodeId)
+            .zip(&self.members)
+            .filter_map(|(node, member)| Some((member.registered_at?, node)));
+        line(format!(
+            "launch: last nodes to call in: {}",
+            latest(registered, |node| self.world.host(node))
+        ));
         let joined = self.timelines().filter_map(|(node, timeline)| {
             let (rank, time) = timeline.last_join?;
             Some((time, self.world.served_by(node)?.process(rank)))
         });
-        line(format!("connect: last ranks to join: {}", latest(joined, |rank| self.world.describe(rank))));
+        line(format!(
+            "connect: last ranks to join: {}",
+            latest(joined, |rank| self.world.describe(rank))
+        ));
 
         for index in 0..FENCES_LISTED {
-            let spans = || self.timelines().filter_map(|(node, timeline)| Some((*timeline.fences.get(index)?, node)));
-            let (Some(((first, _), _)), Some(((last, _), slowest))) = (spans().min(), spans().max()) else { break };
+            let spans = || {
+                self.timelines()
+                    .filter_map(|(node, timeline)| Some((*timeline.fences.get(index)?, node)))
+            };
+            let (Some(((first, _), _)), Some(((last, _), slowest))) =
+                (spans().min(), spans().max())
+            else {
+                break;
+            };
             let end = spans().map(|((_, end), _)| end).max().unwrap_or(last);
             let [first, last, end] = [first, last, end].map(milliseconds);
             line(format!(
@@ -61,15 +89,29 @@ impl Hub {
 
         // Both ends may report a link. If they differ, one of them fell back.
         let mut links = BTreeMap::new();
-        for (node, (peer, path, reconnects)) in
-            self.timelines().flat_map(|(node, timeline)| timeline.links.iter().map(move |link| (node, *link)))
+        for (node, (peer, path, reconnects)) in self
+            .timelines()
+            .flat_map(|(node, timeline)| timeline.links.iter().map(move |link| (node, *link)))
         {
-            let link = links.entry((node.min(peer), node.max(peer))).or_insert((path, reconnects));
+            let link = links
+                .entry((node.min(peer), node.max(peer)))
+                .or_insert((path, reconnects));
             *link = (link.0.min(path), link.1.max(reconnects));
         }
         let count = |wanted| links.values().filter(|(path, _)| *path == wanted).count();
-        line(format!("links: ucx={} tcp={} relay={}", count(Path::Ucx), count(Path::Tcp), count(Path::Relay)));
-        line(format!("reconnects: {}", links.values().map(|(_, reconnects)| u64::from(*reconnects)).sum::<u64>()));
+        line(format!(
+            "links: ucx={} tcp={} relay={}",
+            count(Path::Ucx),
+            count(Path::Tcp),
+            count(Path::Relay)
+        ));
+        line(format!(
+            "reconnects: {}",
+            links
+                .values()
+                .map(|(_, reconnects)| u64::from(*reconnects))
+                .sum::<u64>()
+        ));
         for (time, _, warning) in self.warnings.iter().take(SLOWEST_LISTED) {
             line(format!("fallback at {}: {warning}", milliseconds(*time)));
         }
@@ -86,13 +128,27 @@ impl Hub {
         for (node, member) in (0..).zip(&self.members) {
             events.push(json!({"ph": "M", "name": "thread_name", "pid": 1, "tid": node + 1, "args": {"name": self.world.host(NodeId(node))}}));
             let mut span = |name: &str, start: Time, end: Time, details: Value| {
-                let (start, length) = (start.as_secs_f64() * 1e6, end.saturating_sub(start).as_secs_f64() * 1e6);
+                let (start, length) = (
+                    start.as_secs_f64() * 1e6,
+                    end.saturating_sub(start).as_secs_f64() * 1e6,
+                );
                 events.push(json!({"ph": "X", "name": name, "pid": 1, "tid": node + 1, "ts": start, "dur": length, "args": details}));
             };
-            let Some(registered) = member.registered_at else { continue };
-            let Timeline { last_join, fences, links } = member.timeline.clone().unwrap_or_default();
+            let Some(registered) = member.registered_at else {
+                continue;
+            };
+            let Timeline {
+                last_join,
+                fences,
+                links,
+            } = member.timeline.clone().unwrap_or_default();
             let links = links.iter().map(|(peer, path, reconnects)| json!({"to": self.world.host(*peer), "path": path.to_string(), "reconnects": reconnects}));
-            span("launch", Time::ZERO, registered, json!({"links": links.collect::<Vec<_>>()}));
+            span(
+                "launch",
+                Time::ZERO,
+                registered,
+                json!({"links": links.collect::<Vec<_>>()}),
+            );
             // Spans of one row must not overlap, and the first fence may begin before the last join.
             let mut free = registered;
             if let Some((rank, joined)) = last_join {

@@ -3,9 +3,9 @@
 use std::fmt;
 use std::net::SocketAddr;
 
-use super::NodeId;
-use super::error::{Result, invalid};
-use super::text::commas;
+use crate::error::{Result, invalid};
+use crate::job::NodeId;
+use crate::util::text::commas;
 
 /// Proof of belonging to a job. It never prints.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,7 +34,12 @@ impl Contact {
 
     /// `rollcall1/SECRET/FIRST NODE/ADDRESS,...`, which survives PMI and a shell.
     pub fn encode(&self) -> String {
-        format!("rollcall1/{}/{}/{}", hex::encode(self.secret.0), self.first_node.0, commas(&self.addresses))
+        format!(
+            "rollcall1/{}/{}/{}",
+            hex::encode(self.secret.0),
+            self.first_node.0,
+            commas(&self.addresses)
+        )
     }
 
     /// The reverse of [`Self::encode`]. The error never quotes the text, which may hold a secret.
@@ -44,8 +49,15 @@ impl Contact {
             let mut secret = [0; 32];
             hex::decode_to_slice(fields.next()?, &mut secret).ok()?;
             let first_node = NodeId(fields.next()?.parse().ok()?);
-            let addresses = fields.next()?.splitn(Self::MOST_ADDRESSES, ',').map(|address| address.parse().ok());
-            Some(Self { secret: Secret(secret), first_node, addresses: addresses.collect::<Option<_>>()? })
+            let addresses = fields
+                .next()?
+                .splitn(Self::MOST_ADDRESSES, ',')
+                .map(|address| address.parse().ok());
+            Some(Self {
+                secret: Secret(secret),
+                first_node,
+                addresses: addresses.collect::<Option<_>>()?,
+            })
         };
         read().ok_or_else(|| invalid("the contact string is not one that a rollcall hub made"))
     }
@@ -58,9 +70,21 @@ mod tests {
     #[test]
     fn a_contact_survives_text_and_hides_its_secret() {
         let addresses = vec!["[::1]:5".parse().unwrap(), "127.0.0.1:6".parse().unwrap()];
-        let contact = Contact { secret: Secret([0xab; 32]), first_node: NodeId(7), addresses };
-        assert_eq!(Contact::parse(&format!("{}\r\n", contact.encode())), Ok(contact.clone()));
+        let contact = Contact {
+            secret: Secret([0xab; 32]),
+            first_node: NodeId(7),
+            addresses,
+        };
+        assert_eq!(
+            Contact::parse(&format!("{}\r\n", contact.encode())),
+            Ok(contact.clone())
+        );
         assert!(!format!("{contact:?}").contains("171"));
-        assert!(!Contact::parse(&format!("{},", contact.encode())).unwrap_err().message.contains("abab"));
+        assert!(
+            !Contact::parse(&format!("{},", contact.encode()))
+                .unwrap_err()
+                .message
+                .contains("abab")
+        );
     }
 }

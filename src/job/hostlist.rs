@@ -5,8 +5,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::error::{Result, invalid};
-use super::limits;
+use crate::error::{Result, invalid};
+use crate::limits;
 
 const LONGEST_NAME: usize = 255;
 
@@ -30,7 +30,9 @@ struct Group {
 impl Group {
     fn name(&self, offset: u32) -> String {
         let Self { prefix, suffix, .. } = self;
-        let Some((first, width)) = self.number else { return prefix.clone() };
+        let Some((first, width)) = self.number else {
+            return prefix.clone();
+        };
         let (number, width) = (u64::from(first) + u64::from(offset), usize::from(width));
         format!("{prefix}{number:0width$}{suffix}")
     }
@@ -39,32 +41,53 @@ impl Group {
         // The number that varies is in the first label: n7.rack2.example.
         let label = name.split('.').next().unwrap_or_default();
         let stop = label.trim_end_matches(|c: char| !c.is_ascii_digit()).len();
-        let start = label[..stop].trim_end_matches(|c: char| c.is_ascii_digit()).len();
+        let start = label[..stop]
+            .trim_end_matches(|c: char| c.is_ascii_digit())
+            .len();
         let (prefix, number, suffix) = match name[start..stop].parse() {
-            Ok(first) => (&name[..start], Some((first, (stop - start) as u8)), &name[stop..]),
+            Ok(first) => (
+                &name[..start],
+                Some((first, (stop - start) as u8)),
+                &name[stop..],
+            ),
             Err(_) => (name, None, ""),
         };
-        Self { prefix: prefix.into(), number, suffix: suffix.into(), end }
+        Self {
+            prefix: prefix.into(),
+            number,
+            suffix: suffix.into(),
+            end,
+        }
     }
 }
 
 /// The items of a list, without white space round them. What is in `[ranges]` separates nothing.
-pub fn split_outside_brackets(text: &str, separates: fn(char) -> bool) -> impl Iterator<Item = &str> {
+pub fn split_outside_brackets(
+    text: &str,
+    separates: fn(char) -> bool,
+) -> impl Iterator<Item = &str> {
     let mut inside = false;
     let separator = move |character| {
         inside = (inside || character == '[') && character != ']';
         !inside && separates(character)
     };
-    text.split(separator).map(str::trim).filter(|item| !item.is_empty())
+    text.split(separator)
+        .map(str::trim)
+        .filter(|item| !item.is_empty())
 }
 
 impl HostList {
     /// Reads names separated by commas or white space, each with any number of `[ranges]`.
     pub fn parse(text: &str) -> Result<Self> {
         let mut list = Self::default();
-        for pattern in split_outside_brackets(text, |character| character == ',' || character.is_whitespace()) {
+        for pattern in split_outside_brackets(text, |character| {
+            character == ',' || character.is_whitespace()
+        }) {
             list.expand("", pattern).map_err(|error| {
-                error.kind.because(format!("host list {:?}: {error}", super::text::one_line(pattern)))
+                error.kind.because(format!(
+                    "host list {:?}: {error}",
+                    crate::util::text::one_line(pattern)
+                ))
             })?;
         }
         Ok(list)
@@ -75,13 +98,19 @@ impl HostList {
         let Some((prefix, rest)) = pattern.split_once('[') else {
             return self.push(&format!("{done}{pattern}"));
         };
-        let (ranges, rest) = rest.split_once(']').ok_or_else(|| invalid("a [ is not closed"))?;
+        let (ranges, rest) = rest
+            .split_once(']')
+            .ok_or_else(|| invalid("a [ is not closed"))?;
         for range in ranges.split(',').map(str::trim) {
             let (first, last) = range.split_once('-').unwrap_or((range, range));
             let width = first.len().min(LONGEST_NAME + 1);
             let numbers = match (first.parse::<u64>(), last.parse()) {
                 (Ok(first), Ok(last)) if first <= last => first..=last,
-                _ => return Err(invalid(format!("{range:?} is not an ascending range of numbers"))),
+                _ => {
+                    return Err(invalid(format!(
+                        "{range:?} is not an ascending range of numbers"
+                    )));
+                }
             };
             let span = usize::try_from(numbers.end() - numbers.start()).unwrap_or(usize::MAX);
             limits::check("hosts", span, limits::NODES as usize)?;
@@ -106,7 +135,9 @@ impl HostList {
     }
 
     fn start_of(&self, group: usize) -> u32 {
-        group.checked_sub(1).map_or(0, |previous| self.groups[previous].end)
+        group
+            .checked_sub(1)
+            .map_or(0, |previous| self.groups[previous].end)
     }
 
     /// The number of names.
@@ -138,12 +169,20 @@ impl HostList {
             .filter_map(move |(index, group)| {
                 let offset = match group.number {
                     Some((first, _)) => {
-                        let digits = name.strip_prefix(&group.prefix)?.strip_suffix(&group.suffix)?;
-                        u32::try_from(digits.parse::<u64>().ok()?.checked_sub(first.into())?).ok()?
+                        let digits = name
+                            .strip_prefix(&group.prefix)?
+                            .strip_suffix(&group.suffix)?;
+                        u32::try_from(digits.parse::<u64>().ok()?.checked_sub(first.into())?)
+                            .ok()?
                     }
-                    None => return (group.prefix == name).then_some(self.start_of(index)..group.end),
+                    None => {
+                        return (group.prefix == name).then_some(self.start_of(index)..group.end);
+                    }
                 };
-                let position = self.start_of(index).checked_add(offset).filter(|position| *position < group.end)?;
+                let position = self
+                    .start_of(index)
+                    .checked_add(offset)
+                    .filter(|position| *position < group.end)?;
                 (group.name(offset) == name).then_some(position..position + 1)
             })
             .flatten()
@@ -155,7 +194,9 @@ impl HostList {
         if !self.groups.is_sorted_by(|a, b| a.end < b.end) {
             return Err(invalid("the host list is out of order"));
         }
-        self.groups.iter().try_for_each(|group| check_name(&group.name(0)))
+        self.groups
+            .iter()
+            .try_for_each(|group| check_name(&group.name(0)))
     }
 }
 
@@ -174,12 +215,19 @@ mod tests {
     use super::*;
 
     fn names(text: &str) -> String {
-        HostList::parse(text).unwrap().iter().collect::<Vec<_>>().join(" ")
+        HostList::parse(text)
+            .unwrap()
+            .iter()
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 
     #[test]
     fn order_padding_and_repeats_are_kept() {
-        assert_eq!(names("n[08-11,3],a a,r[1-2]c[9-10].x"), "n08 n09 n10 n11 n3 a a r1c9.x r1c10.x r2c9.x r2c10.x");
+        assert_eq!(
+            names("n[08-11,3],a a,r[1-2]c[9-10].x"),
+            "n08 n09 n10 n11 n3 a a r1c9.x r1c10.x r2c9.x r2c10.x"
+        );
     }
 
     #[test]
@@ -196,7 +244,10 @@ mod tests {
             ("-oProxyCommand", "not a host name"),
             ("a;b", "not a host name"),
         ] {
-            assert!(HostList::parse(text).unwrap_err().message.contains(cause), "{text}");
+            assert!(
+                HostList::parse(text).unwrap_err().message.contains(cause),
+                "{text}"
+            );
         }
     }
 

@@ -7,9 +7,10 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::error::{Result, invalid};
-use super::hostlist::HostList;
-use super::{Rank, limits};
+use crate::error::{Result, invalid};
+use crate::job::Rank;
+use crate::job::hostlist::HostList;
+use crate::limits;
 
 /// The placement of one namespace. Nodes are numbered from 0, in the order of the host list.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,11 +41,26 @@ impl Run {
         let rest = &placement[start as usize..];
         let first_node = rest[0];
         let width = rest.iter().take_while(|node| **node == first_node).count();
-        let dealt = rest.iter().enumerate().take_while(|(i, node)| **node == first_node + (i / width) as u32);
+        let dealt = rest
+            .iter()
+            .enumerate()
+            .take_while(|(i, node)| **node == first_node + (i / width) as u32);
         let nodes = dealt.count().div_ceil(width) as u32;
-        let run = Self { start, end: start, first_node, nodes, width: width as u32 };
-        let length = rest.iter().zip(start..).take_while(|(node, rank)| run.node_of(*rank) == **node);
-        Self { end: start + length.count() as u32, ..run }
+        let run = Self {
+            start,
+            end: start,
+            first_node,
+            nodes,
+            width: width as u32,
+        };
+        let length = rest
+            .iter()
+            .zip(start..)
+            .take_while(|(node, rank)| run.node_of(*rank) == **node);
+        Self {
+            end: start + length.count() as u32,
+            ..run
+        }
     }
 }
 
@@ -55,7 +71,10 @@ impl Layout {
         let mut counts = vec![0; hosts.len() as usize];
         for (rank, node) in placement.iter().enumerate() {
             *counts.get_mut(*node as usize).ok_or_else(|| {
-                invalid(format!("rank {rank} is placed on node {node}, but there are {} nodes", hosts.len()))
+                invalid(format!(
+                    "rank {rank} is placed on node {node}, but there are {} nodes",
+                    hosts.len()
+                ))
             })? += 1;
         }
         for (host, count) in hosts.iter().zip(counts) {
@@ -64,7 +83,10 @@ impl Layout {
                 return Err(invalid(format!("node {host} has no rank")));
             }
         }
-        let mut layout = Self { hosts, ..Self::empty() };
+        let mut layout = Self {
+            hosts,
+            ..Self::empty()
+        };
         while (layout.size() as usize) < placement.len() {
             layout.runs.push(Run::matching(placement, layout.size()));
         }
@@ -72,7 +94,11 @@ impl Layout {
     }
 
     pub(super) fn empty() -> Self {
-        Self { hosts: HostList::default(), runs: Vec::new(), programs: vec![0] }
+        Self {
+            hosts: HostList::default(),
+            runs: Vec::new(),
+            programs: vec![0],
+        }
     }
 
     /// Spreads `size` ranks over the hosts in blocks that differ by at most one rank.
@@ -80,7 +106,9 @@ impl Layout {
         limits::check("ranks", size as usize, limits::RANKS as usize)?;
         let nodes = hosts.len();
         let share = |node| (size / nodes + u32::from(node < size % nodes)) as usize;
-        let placement: Vec<_> = (0..nodes).flat_map(|node| std::iter::repeat_n(node, share(node))).collect();
+        let placement: Vec<_> = (0..nodes)
+            .flat_map(|node| std::iter::repeat_n(node, share(node)))
+            .collect();
         Self::new(hosts, &placement)
     }
 
@@ -88,9 +116,15 @@ impl Layout {
     pub fn with_programs(mut self, sizes: &[u32]) -> Result<Self> {
         let total: u64 = sizes.iter().copied().map(u64::from).sum();
         if total != u64::from(self.size()) {
-            return Err(invalid(format!("the programs have {total} ranks, the layout {}", self.size())));
+            return Err(invalid(format!(
+                "the programs have {total} ranks, the layout {}",
+                self.size()
+            )));
         }
-        self.programs = sizes.iter().scan(0, |next, size| Some(std::mem::replace(next, *next + size))).collect();
+        self.programs = sizes
+            .iter()
+            .scan(0, |next, size| Some(std::mem::replace(next, *next + size)))
+            .collect();
         self.check().map(|()| self)
     }
 
@@ -106,13 +140,18 @@ impl Layout {
 
     /// The node of a rank, if there is such a rank.
     pub fn node_of(&self, rank: Rank) -> Option<u32> {
-        let run = self.runs.get(self.runs.partition_point(|run| run.end <= rank))?;
+        let run = self
+            .runs
+            .get(self.runs.partition_point(|run| run.end <= rank))?;
         Some(run.node_of(rank))
     }
 
     /// The ranks of a node, ascending.
     pub fn ranks_on(&self, node: u32) -> impl Iterator<Item = Rank> + '_ {
-        let runs = self.runs.iter().filter(move |run| node.wrapping_sub(run.first_node) < run.nodes);
+        let runs = self
+            .runs
+            .iter()
+            .filter(move |run| node.wrapping_sub(run.first_node) < run.nodes);
         runs.flat_map(move |run| {
             let (width, end) = (u64::from(run.width), u64::from(run.end));
             let first = u64::from(run.start) + u64::from(node - run.first_node) * width;
@@ -133,7 +172,10 @@ impl Layout {
     /// The ranks of each program.
     pub fn programs(&self) -> impl Iterator<Item = Range<Rank>> + '_ {
         let ends = self.programs.iter().skip(1).copied().chain([self.size()]);
-        self.programs.iter().zip(ends).map(|(start, end)| *start..end)
+        self.programs
+            .iter()
+            .zip(ends)
+            .map(|(start, end)| *start..end)
     }
 
     /// The number of the program that a rank runs, and that program's first rank.
@@ -147,10 +189,18 @@ impl Layout {
         let mut text = String::from("(vector");
         for run in &self.runs {
             // Readers repeat the whole vector until it covers every rank.
-            let mut left = if self.runs.len() == 1 { run.nodes * run.width } else { run.end - run.start };
+            let mut left = if self.runs.len() == 1 {
+                run.nodes * run.width
+            } else {
+                run.end - run.start
+            };
             while left > 0 {
                 let whole = (left / run.width).min(run.nodes);
-                let part = if whole < run.nodes { left % run.width } else { 0 };
+                let part = if whole < run.nodes {
+                    left % run.width
+                } else {
+                    0
+                };
                 if whole > 0 {
                     let _ = write!(text, ",({},{whole},{})", run.first_node, run.width);
                 }
@@ -173,7 +223,8 @@ impl Layout {
         let starts = [0].into_iter().chain(self.runs.iter().map(|run| run.end));
         let runs_fit = self.runs.iter().zip(starts).all(|(run, start)| {
             (run.start == start && run.start < run.end)
-                && (1..=2 * u64::from(limits::RANKS)).contains(&(u64::from(run.nodes) * u64::from(run.width)))
+                && (1..=2 * u64::from(limits::RANKS))
+                    .contains(&(u64::from(run.nodes) * u64::from(run.width)))
                 && run.first_node.saturating_add(run.nodes) <= self.hosts.len()
         });
         if !runs_fit {
@@ -192,27 +243,48 @@ mod tests {
 
     fn layout(placement: &[u32]) -> Layout {
         let nodes = placement.iter().max().unwrap();
-        Layout::new(HostList::parse(&format!("n[0-{nodes}]")).unwrap(), placement).unwrap()
+        Layout::new(
+            HostList::parse(&format!("n[0-{nodes}]")).unwrap(),
+            placement,
+        )
+        .unwrap()
     }
 
     /// Reads a mapping as MPICH does.
     fn expand(mapping: &str, size: usize) -> Vec<u32> {
-        let numbers: Vec<u32> = mapping.split(['(', ')', ',']).filter_map(|n| n.parse().ok()).collect();
-        let blocks = numbers.chunks(3).flat_map(|b| (b[0]..b[0] + b[1]).flat_map(|n| vec![n; b[2] as usize]));
+        let numbers: Vec<u32> = mapping
+            .split(['(', ')', ','])
+            .filter_map(|n| n.parse().ok())
+            .collect();
+        let blocks = numbers
+            .chunks(3)
+            .flat_map(|b| (b[0]..b[0] + b[1]).flat_map(|n| vec![n; b[2] as usize]));
         blocks.cycle().take(size).collect()
     }
 
     #[test]
     fn usual_placements_are_one_run() {
-        assert_eq!(layout(&[0, 0, 1, 1, 2]).process_mapping(), "(vector,(0,3,2))");
-        assert_eq!(layout(&[0, 1, 2, 0, 1, 2, 0]).process_mapping(), "(vector,(0,3,1))");
-        assert_eq!(layout(&[0, 0, 1, 1, 0, 0, 1]).process_mapping(), "(vector,(0,2,2))");
+        assert_eq!(
+            layout(&[0, 0, 1, 1, 2]).process_mapping(),
+            "(vector,(0,3,2))"
+        );
+        assert_eq!(
+            layout(&[0, 1, 2, 0, 1, 2, 0]).process_mapping(),
+            "(vector,(0,3,1))"
+        );
+        assert_eq!(
+            layout(&[0, 0, 1, 1, 0, 0, 1]).process_mapping(),
+            "(vector,(0,2,2))"
+        );
     }
 
     #[test]
     fn programs_divide_the_ranks() {
         let layout = layout(&[0, 0, 1, 1, 1]).with_programs(&[2, 3]).unwrap();
-        assert_eq!([1, 2, 4].map(|rank| layout.program_of(rank)), [(0, 0), (1, 2), (1, 2)]);
+        assert_eq!(
+            [1, 2, 4].map(|rank| layout.program_of(rank)),
+            [(0, 0), (1, 2), (1, 2)]
+        );
         assert!(layout.clone().with_programs(&[2, 2]).is_err());
         assert!(layout.with_programs(&[5, 0]).is_err());
     }
@@ -220,8 +292,16 @@ mod tests {
     #[test]
     fn an_idle_or_missing_node_is_named() {
         let hosts = || HostList::parse("a,b").unwrap();
-        assert_eq!(Layout::new(hosts(), &[0]).unwrap_err().message, "node b has no rank");
-        assert!(Layout::new(hosts(), &[0, 1, 2]).unwrap_err().message.starts_with("rank 2"));
+        assert_eq!(
+            Layout::new(hosts(), &[0]).unwrap_err().message,
+            "node b has no rank"
+        );
+        assert!(
+            Layout::new(hosts(), &[0, 1, 2])
+                .unwrap_err()
+                .message
+                .starts_with("rank 2")
+        );
         assert!(Layout::blocks(HostList::default(), 4).is_err());
     }
 

@@ -1,26 +1,15 @@
-//! The words that everything else is written in: ranks, nodes, layouts, calls and settings.
+//! What a job is made of: ranks, nodes, namespaces and their layouts.
 
-pub mod call;
 pub mod contact;
-pub mod error;
 pub mod hostlist;
 pub mod layout;
-pub mod limits;
 pub mod participants;
-mod rope;
-pub mod session;
-pub mod settings;
-pub mod text;
-pub mod time;
-pub mod topology;
 pub mod world;
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 use serde::{Deserialize, Serialize};
-
-pub use self::rope::{Rope, RopeBuilder, fill, rope_length, take_front};
 
 /// A process's number within its namespace.
 pub type Rank = u32;
@@ -62,7 +51,10 @@ impl Exit {
     /// Reads the status that `waitpid` gives. `None` if the process has only stopped or gone on.
     pub fn from_wait_status(status: i32) -> Option<Self> {
         let status = ExitStatus::from_raw(status);
-        status.code().map(Self::Code).or(status.signal().map(Self::Signal))
+        status
+            .code()
+            .map(Self::Code)
+            .or(status.signal().map(Self::Signal))
     }
 
     /// The status that a shell would report, if the rank is known to have failed.

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::error::{Result, invalid};
-use super::world::{Namespace, World};
-use super::{NamespaceId, Process, Rank};
+use crate::error::{Result, invalid};
+use crate::job::world::{Namespace, World};
+use crate::job::{NamespaceId, Process, Rank};
 
 /// Sorted ranges of ranks that neither touch nor overlap.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -15,7 +15,10 @@ pub struct Participants(Vec<(NamespaceId, Range<Rank>)>);
 impl Participants {
     /// The union of these ranges.
     pub fn new(ranges: impl IntoIterator<Item = (NamespaceId, Range<Rank>)>) -> Self {
-        let mut ranges: Vec<_> = ranges.into_iter().filter(|(_, ranks)| !ranks.is_empty()).collect();
+        let mut ranges: Vec<_> = ranges
+            .into_iter()
+            .filter(|(_, ranks)| !ranks.is_empty())
+            .collect();
         ranges.sort_by_key(|(namespace, ranks)| (*namespace, ranks.start));
         ranges.dedup_by(|(namespace, next), (kept_namespace, kept)| {
             let joins = namespace == kept_namespace && next.start <= kept.end;
@@ -35,7 +38,11 @@ impl Participants {
 
     /// These processes.
     pub fn of(processes: impl IntoIterator<Item = Process>) -> Self {
-        Self::new(processes.into_iter().map(|p| (p.namespace, p.rank..p.rank.saturating_add(1))))
+        Self::new(
+            processes
+                .into_iter()
+                .map(|p| (p.namespace, p.rank..p.rank.saturating_add(1))),
+        )
     }
 
     /// The ranges, in order.
@@ -45,13 +52,22 @@ impl Participants {
 
     /// Every process, in order.
     pub fn iter(&self) -> impl Iterator<Item = Process> + '_ {
-        self.0.iter().flat_map(|(namespace, ranks)| ranks.clone().map(|rank| Process { namespace: *namespace, rank }))
+        self.0.iter().flat_map(|(namespace, ranks)| {
+            ranks.clone().map(|rank| Process {
+                namespace: *namespace,
+                rank,
+            })
+        })
     }
 
     /// Whether a process is in the set.
     pub fn contains(&self, process: Process) -> bool {
-        let index = self.0.partition_point(|(id, ranks)| (*id, ranks.end) <= (process.namespace, process.rank));
-        self.0.get(index).is_some_and(|(id, ranks)| *id == process.namespace && ranks.contains(&process.rank))
+        let index = self
+            .0
+            .partition_point(|(id, ranks)| (*id, ranks.end) <= (process.namespace, process.rank));
+        self.0
+            .get(index)
+            .is_some_and(|(id, ranks)| *id == process.namespace && ranks.contains(&process.rank))
     }
 
     /// The nodes that serve the set, as ascending ranges. A whole namespace takes constant time.
@@ -61,7 +77,10 @@ impl Participants {
             let namespace = world.get(*id).ok_or_else(|| invalid("unknown namespace"))?;
             let size = namespace.layout.size();
             if ranks.end > size {
-                return Err(invalid(format!("there is no rank {} among {size}", ranks.end - 1)));
+                return Err(invalid(format!(
+                    "there is no rank {} among {size}",
+                    ranks.end - 1
+                )));
             } else if *ranks == (0..size) {
                 nodes.push(namespace.nodes());
             } else {

@@ -7,9 +7,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::error::{Result, invalid};
-use super::layout::Layout;
-use super::{NamespaceId, NodeId, Process, Rank, limits};
+use crate::error::{Result, invalid};
+use crate::job::layout::Layout;
+use crate::job::{NamespaceId, NodeId, Process, Rank};
+use crate::limits;
 
 /// A set of ranks that were started together.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,12 +35,23 @@ impl Namespace {
     /// Stands in, with no ranks, until the hub has answered.
     pub(crate) fn unknown() -> Self {
         let (id, first_node, layout) = (NamespaceId(u32::MAX), NodeId(0), Layout::empty());
-        Self { id, name: String::new(), first_node, layout, universe: 0, parent: None, preset: Vec::new() }
+        Self {
+            id,
+            name: String::new(),
+            first_node,
+            layout,
+            universe: 0,
+            parent: None,
+            preset: Vec::new(),
+        }
     }
 
     /// One of its ranks.
     pub fn process(&self, rank: Rank) -> Process {
-        Process { namespace: self.id, rank }
+        Process {
+            namespace: self.id,
+            rank,
+        }
     }
 
     /// The numbers of its nodes.
@@ -49,7 +61,9 @@ impl Namespace {
 
     /// The node of one of its ranks.
     pub fn node_of(&self, rank: Rank) -> Option<NodeId> {
-        self.layout.node_of(rank).map(|index| NodeId(self.first_node.0 + index))
+        self.layout
+            .node_of(rank)
+            .map(|index| NodeId(self.first_node.0 + index))
     }
 
     /// The ranks that a node serves.
@@ -59,7 +73,9 @@ impl Namespace {
 
     /// The name of one of its nodes.
     pub fn host(&self, node: NodeId) -> Option<String> {
-        self.layout.hosts().get(node.0.checked_sub(self.first_node.0)?)
+        self.layout
+            .hosts()
+            .get(node.0.checked_sub(self.first_node.0)?)
     }
 
     /// Checks a namespace that arrived from another process.
@@ -69,7 +85,10 @@ impl Namespace {
         limits::check("nodes", nodes, limits::NODES as usize)?;
         let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.@".contains(c);
         if !(1..=200).contains(&self.name.len()) || !self.name.chars().all(allowed) {
-            return Err(invalid(format!("a job's name is 1 to 200 letters, digits and -_.@, not {:?}", self.name)));
+            return Err(invalid(format!(
+                "a job's name is 1 to 200 letters, digits and -_.@, not {:?}",
+                self.name
+            )));
         }
         Ok(())
     }
@@ -89,7 +108,8 @@ impl World {
         namespace.check()?;
         limits::check("namespaces", self.by_id.len(), limits::PENDING)?;
         if !self.by_id.contains_key(&namespace.id) {
-            self.by_name.insert(namespace.name.clone(), namespace.clone());
+            self.by_name
+                .insert(namespace.name.clone(), namespace.clone());
             self.by_node.insert(namespace.first_node, namespace.clone());
             self.by_id.insert(namespace.id, namespace);
         }
@@ -124,13 +144,23 @@ impl World {
 
     /// A node's name, for messages.
     pub fn host(&self, node: NodeId) -> String {
-        let name = self.served_by(node).and_then(|namespace| namespace.host(node));
-        name.unwrap_or_else(|| if node == NodeId::HUB { "the hub".into() } else { format!("node {}", node.0) })
+        let name = self
+            .served_by(node)
+            .and_then(|namespace| namespace.host(node));
+        name.unwrap_or_else(|| {
+            if node == NodeId::HUB {
+                "the hub".into()
+            } else {
+                format!("node {}", node.0)
+            }
+        })
     }
 
     /// `rank 5 on n3`, for messages.
     pub fn describe(&self, process: Process) -> String {
-        let host = self.node_of(process).map_or_else(|| "no node".into(), |node| self.host(node));
+        let host = self
+            .node_of(process)
+            .map_or_else(|| "no node".into(), |node| self.host(node));
         match process.namespace.0 {
             0 => format!("rank {} on {host}", process.rank),
             spawn => format!("rank {} of spawn {spawn} on {host}", process.rank),

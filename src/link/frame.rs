@@ -3,8 +3,9 @@
 use bytes::{Buf, BufMut, Bytes};
 
 use super::stream::CHUNK;
-use crate::job::error::Result;
-use crate::job::{fill, limits};
+use crate::error::Result;
+use crate::limits;
+use crate::util::chunks::fill;
 
 /// What precedes a frame's bytes, little-endian.
 #[derive(Clone, Copy, Debug, Default)]
@@ -61,13 +62,20 @@ impl Decoder {
                 return Ok(None);
             }
             let mut header = self.partial.as_slice();
-            self.rest =
-                Header { offset: header.get_u64_le(), received: header.get_u64_le(), length: header.get_u32_le() };
+            self.rest = Header {
+                offset: header.get_u64_le(),
+                received: header.get_u64_le(),
+                length: header.get_u32_le(),
+            };
             self.partial.clear();
             limits::check("bytes in a frame", self.rest.length as usize, CHUNK)?;
         }
         let (taken, rest) = bytes.split_at(bytes.len().min(self.rest.length as usize));
-        let piece = Piece { offset: self.rest.offset, received: self.rest.received, bytes: taken };
+        let piece = Piece {
+            offset: self.rest.offset,
+            received: self.rest.received,
+            bytes: taken,
+        };
         self.rest.offset = self.rest.offset.saturating_add(taken.len() as u64);
         self.rest.length -= taken.len() as u32;
         *bytes = rest;

@@ -9,9 +9,10 @@ use hmac::{Hmac, KeyInit, Mac};
 use serde::{Deserialize, Serialize};
 use sha2::Sha256;
 
+use crate::error::{Result, invalid};
+use crate::job::NodeId;
 use crate::job::contact::Secret;
-use crate::job::error::{Result, invalid};
-use crate::job::{NodeId, fill};
+use crate::util::chunks::fill;
 
 /// Changes whenever nodes of two releases could not understand each other.
 pub const WIRE_VERSION: u16 = 1;
@@ -51,7 +52,10 @@ impl Handshake {
     /// Before anything was said.
     pub fn new(secret: &Secret) -> Self {
         let transcript = Hmac::new_from_slice(&secret.0).expect("HMAC takes keys of any length");
-        Self { transcript, partial: Vec::new() }
+        Self {
+            transcript,
+            partial: Vec::new(),
+        }
     }
 
     /// Signs our next step: a greeting, or nothing for the proof.
@@ -77,10 +81,15 @@ impl Handshake {
         }
         let step = std::mem::take(&mut self.partial);
         self.transcript.update(&step[..signed]);
-        self.transcript.clone().verify_slice(&step[signed..]).map_err(|_| invalid("it belongs to another job"))?;
+        self.transcript
+            .clone()
+            .verify_slice(&step[signed..])
+            .map_err(|_| invalid("it belongs to another job"))?;
         match postcard::from_bytes::<Option<u16>>(&step[2..signed])? {
             None | Some(WIRE_VERSION) => Ok(Some(postcard::from_bytes(&step[2..signed])?)),
-            Some(version) => Err(invalid(format!("it speaks wire version {version}, not {WIRE_VERSION}"))),
+            Some(version) => Err(invalid(format!(
+                "it speaks wire version {version}, not {WIRE_VERSION}"
+            ))),
         }
     }
 }
@@ -91,7 +100,16 @@ mod tests {
 
     fn greeting(serial: u64) -> Greeting {
         let (from, to) = (NodeId(0), NodeId(1));
-        Greeting { version: WIRE_VERSION, features: 0, from, to, instance: 1, serial, epoch: 1, ucx_address: None }
+        Greeting {
+            version: WIRE_VERSION,
+            features: 0,
+            from,
+            to,
+            instance: 1,
+            serial,
+            epoch: 1,
+            ucx_address: None,
+        }
     }
 
     fn end(secret: u8) -> Handshake {
@@ -103,7 +121,9 @@ mod tests {
         let (mut dialer, mut listener, mut later) = (end(1), end(1), end(1));
         let hello = dialer.say(Some(&greeting(1)));
         assert_eq!(listener.hear(&mut &hello[..]), Ok(Some(Some(greeting(1)))));
-        dialer.hear(&mut &listener.say(Some(&greeting(2)))[..]).unwrap();
+        dialer
+            .hear(&mut &listener.say(Some(&greeting(2)))[..])
+            .unwrap();
         let proof = dialer.say(None);
         assert_eq!(listener.hear(&mut &proof[..]), Ok(Some(None)));
 
@@ -117,6 +137,12 @@ mod tests {
         let error = |bytes: &[u8]| end(1).hear(&mut &*bytes).unwrap_err().message;
         assert!(error(&end(2).say(Some(&greeting(1)))).contains("another job"));
         assert!(error(b"GET / HTTP/1.0\r\n\r\n").contains("does not speak"));
-        assert!(error(&end(1).say(Some(&Greeting { version: 9, ..greeting(1) }))).contains("wire version 9"));
+        assert!(
+            error(&end(1).say(Some(&Greeting {
+                version: 9,
+                ..greeting(1)
+            })))
+            .contains("wire version 9")
+        );
     }
 }

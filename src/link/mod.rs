@@ -6,12 +6,12 @@
 //! Feed [`Links`] with connection events and the time, call [`Links::advance`], then drain its
 //! events and actions.
 
+mod buffer_pool;
 mod connection;
 mod frame;
 mod handshake;
 mod route;
 mod search;
-mod spares;
 mod stream;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -21,15 +21,17 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use self::buffer_pool::BufferPool;
 use self::connection::Connection;
 use self::route::Link;
 pub use self::search::Route;
-use self::spares::Spares;
+use crate::error::Error;
+use crate::job::NodeId;
 use crate::job::contact::Secret;
-use crate::job::error::Error;
-use crate::job::settings::Path;
-use crate::job::time::{Time, Timers, earliest};
-use crate::job::{NodeId, Rope, limits};
+use crate::limits;
+use crate::settings::Path;
+use crate::util::chunks::Chunks;
+use crate::util::time::{Time, Timers, earliest};
 
 /// A byte stream of any transport. Numbers are never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -46,7 +48,7 @@ pub enum Address {
 
 /// How a node can be reached.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Card {
+pub struct Endpoints {
     /// Likeliest first.
     pub addresses: Vec<SocketAddr>,
     /// Its worker, if it runs UCX.
@@ -80,7 +82,7 @@ pub enum Action {
     /// Opens a connection; or, for one that arrived over UCX, the way back.
     Dial(ConnectionId, Address),
     /// Queues bytes, also before the connection is open.
-    Write(ConnectionId, Rope),
+    Write(ConnectionId, Chunks),
     /// Closes a connection. Nothing more is reported of it.
     Close(ConnectionId),
     /// The same, but the other end sees a reset, and so does not take us for dead.
@@ -92,12 +94,12 @@ pub enum Action {
 pub enum Event {
     /// The next message of a peer.
     Message(NodeId, Bytes),
-    /// Asks for [`Links::set_card`].
-    NeedCard(NodeId),
+    /// Asks for [`Links::set_endpoints`].
+    NeedEndpoints(NodeId),
     /// Asks that peer, through the hub, to dial us.
     Invite(NodeId),
-    /// A frame for the hub to pass to that peer's [`Links::relayed`].
-    Relay(NodeId, Rope),
+    /// A frame for the hub to pass to that peer's [`Links::handle_relayed`].
+    Relay(NodeId, Chunks),
     /// This path to the peer does not work, for this reason.
     Fallback(NodeId, Path, String),
     /// Hub links only: the other process is evidently gone.
@@ -135,7 +137,7 @@ enum Timer {
 #[derive(Debug)]
 pub struct Links {
     /// Where the buffers of large messages come from.
-    pub spares: Spares,
+    pub pool: BufferPool,
     identity: Identity,
     ucx_address: Option<Bytes>,
     /// Nodes from this number up are refused.
@@ -160,7 +162,7 @@ impl Links {
     /// No link is open yet.
     pub fn new(identity: Identity) -> Self {
         Self {
-            spares: Spares::default(),
+            pool: BufferPool::default(),
             identity,
             ucx_address: None,
             admitted: limits::NODES,
@@ -196,11 +198,19 @@ impl Links {
     }
 
     /// Queues a message. It is dropped if the peer has left.
-    pub fn send(&mut self, peer: NodeId, message: Rope, now: Time) {
+    pub fn send(&mut self, peer: NodeId, message: Chunks, now: Time) {
         let limit = self.identity.memory_limit.saturating_mul(2);
         let Some(link) = self.touch(peer) else { return };
-        let room = limits::check("bytes in a message", crate::job::rope_length(&message), limits::MESSAGE)
-            .and(limits::check("bytes waiting to be sent", link.outgoing.backlog() as usize, limit));
+        let room = limits::check(
+            "bytes in a message",
+            crate::util::chunks::total_length(&message),
+            limits::MESSAGE,
+        )
+        .and(limits::check(
+            "bytes waiting to be sent",
+            link.outgoing.backlog() as usize,
+            limit,
+        ));
         match room {
             Ok(()) => link.push(message, now),
             Err(error) => self.break_link(peer, error),
@@ -208,20 +218,29 @@ impl Links {
     }
 
     /// Says where a peer is.
-    pub fn set_card(&mut self, peer: NodeId, mut card: Card, now: Time) {
+    pub fn set_endpoints(&mut self, peer: NodeId, mut endpoints: Endpoints, now: Time) {
         let vital = self.is_vital(peer);
         if !vital && self.identity.prefer == Path::Relay {
-            card = Card::default();
-        } else if !vital && self.ucx_address.is_some() && card.ucx.is_none() {
-            self.events.push_back(Event::Fallback(peer, Path::Ucx, "that node does not run UCX".into()));
+            endpoints = Endpoints::default();
+        } else if !vital && self.ucx_address.is_some() && endpoints.ucx.is_none() {
+            self.events.push_back(Event::Fallback(
+                peer,
+                Path::Ucx,
+                "that node does not run UCX".into(),
+            ));
         }
-        card.ucx = card.ucx.filter(|_| !vital && self.ucx_address.is_some());
+        endpoints.ucx = endpoints
+            .ucx
+            .filter(|_| !vital && self.ucx_address.is_some());
         // Only the higher node dials UCX. When both do at once and a connection then fails, an
         // assertion in UCX 1.13 aborts the process.
-        let invites = card.ucx.take_if(|_| self.identity.node < peer).is_some();
+        let invites = endpoints
+            .ucx
+            .take_if(|_| self.identity.node < peer)
+            .is_some();
         let hurry = self.relaying > 0;
-        if let Some(link) = self.touch(peer).filter(|link| !link.search.has_card()) {
-            link.search.set_card(card, invites, hurry, now);
+        if let Some(link) = self.touch(peer).filter(|link| !link.search.has_endpoints()) {
+            link.search.set_endpoints(endpoints, invites, hurry, now);
             self.events.extend(invites.then_some(Event::Invite(peer)));
         }
     }
@@ -229,11 +248,17 @@ impl Links {
     /// Drops the link to a peer that has left, with all that it had yet to deliver.
     pub fn forget(&mut self, peer: NodeId) {
         let usage = self.forgotten.entry(peer).or_default();
-        let Some(link) = self.links.remove(&peer) else { return };
+        let Some(link) = self.links.remove(&peer) else {
+            return;
+        };
         *usage = link.usage();
         self.relaying -= usize::from(link.is_relaying());
         self.half_received -= link.incoming.held();
-        for connection in link.search.dials().chain(link.direct.map(|direct| direct.connection)) {
+        for connection in link
+            .search
+            .dials()
+            .chain(link.direct.map(|direct| direct.connection))
+        {
             self.close(connection);
         }
     }
@@ -259,7 +284,8 @@ impl Links {
     pub fn usage(&self) -> impl Iterator<Item = (NodeId, Path, u32)> {
         let open = self.links.iter().map(|(peer, link)| (*peer, link.usage()));
         let all = open.chain(self.forgotten.iter().map(|(peer, usage)| (*peer, *usage)));
-        all.filter(|(peer, _)| *peer != NodeId::HUB).filter_map(|(peer, usage)| Some((peer, usage?.0, usage?.1)))
+        all.filter(|(peer, _)| *peer != NodeId::HUB)
+            .filter_map(|(peer, usage)| Some((peer, usage?.0, usage?.1)))
     }
 
     /// Does all that is due, and turns queued messages into frames.
@@ -274,26 +300,26 @@ impl Links {
         while let Some(peer) = self.changed.pop_front() {
             self.serve(peer, now);
         }
-        self.spares.advance(now);
+        self.pool.advance(now);
     }
 
     /// When [`Self::advance`] is next needed.
-    pub fn deadline(&self) -> Option<Time> {
-        earliest([self.timers.next(), self.spares.deadline()])
+    pub fn poll_timeout(&self) -> Option<Time> {
+        earliest([self.timers.next(), self.pool.poll_timeout()])
     }
 
-    /// Whether [`Self::next_event`] has anything.
+    /// Whether [`Self::poll_event`] has anything.
     pub fn has_events(&self) -> bool {
         !self.events.is_empty()
     }
 
     /// The next piece of news.
-    pub fn next_event(&mut self) -> Option<Event> {
+    pub fn poll_event(&mut self) -> Option<Event> {
         self.events.pop_front()
     }
 
     /// The next piece of work for a transport.
-    pub fn next_action(&mut self) -> Option<Action> {
+    pub fn poll_action(&mut self) -> Option<Action> {
         self.actions.pop_front()
     }
 

@@ -6,10 +6,12 @@ use super::frame::Decoder;
 use super::search::{Route, Search};
 use super::stream::{Incoming, Outgoing, WINDOW};
 use super::{Action, Cause, ConnectionId, Event, Links, Timer};
-use crate::job::error::Result;
-use crate::job::settings::Path;
-use crate::job::time::{Time, earliest};
-use crate::job::{NodeId, Rope, limits};
+use crate::error::Result;
+use crate::job::NodeId;
+use crate::limits;
+use crate::settings::Path;
+use crate::util::chunks::Chunks;
+use crate::util::time::{Time, earliest};
 
 /// How long an acknowledgement waits for a frame to ride on.
 const ACKNOWLEDGE_WITHIN: Duration = Duration::from_millis(200);
@@ -58,7 +60,7 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn push(&mut self, message: Rope, now: Time) {
+    pub fn push(&mut self, message: Chunks, now: Time) {
         if self.outgoing.backlog() == 0 {
             self.progress_at = now;
         }
@@ -75,7 +77,10 @@ impl Link {
 
     pub fn route(&self) -> Route {
         Route {
-            path: self.direct.map(|direct| direct.path).or(self.relaying_since.map(|_| Path::Relay)),
+            path: self
+                .direct
+                .map(|direct| direct.path)
+                .or(self.relaying_since.map(|_| Path::Relay)),
             dialed_by_us: self.direct.is_some_and(|direct| direct.dialed_by_us),
             reconnects: self.reconnects,
             last_break: self.last_break.clone(),
@@ -84,9 +89,12 @@ impl Link {
     }
 
     /// The next frame, if there is data or an acknowledgement to send.
-    fn next_frame(&mut self, now: Time) -> Option<Rope> {
+    fn next_frame(&mut self, now: Time) -> Option<Chunks> {
         let pressing = self.incoming.received - self.acknowledged >= WINDOW / 4;
-        if !(self.outgoing.can_send() || pressing || self.acknowledge_at.is_some_and(|time| time <= now)) {
+        if !(self.outgoing.can_send()
+            || pressing
+            || self.acknowledge_at.is_some_and(|time| time <= now))
+        {
             return None;
         }
         (self.acknowledged, self.acknowledge_at) = (self.incoming.received, None);
@@ -109,7 +117,7 @@ impl Link {
 
 impl Links {
     /// Takes a frame that the hub passed on. The peer evidently has no better path, so we dial it.
-    pub fn relayed(&mut self, peer: NodeId, frame: &[u8], now: Time) {
+    pub fn handle_relayed(&mut self, peer: NodeId, frame: &[u8], now: Time) {
         let Some(link) = self.touch(peer) else { return };
         if link.direct.is_none() {
             link.search.want(now);
@@ -117,35 +125,58 @@ impl Links {
         }
         let mut decoder = std::mem::take(&mut link.relay_decoder);
         self.read_frames(peer, &mut decoder, frame, now);
-        self.links.entry(peer).and_modify(|link| link.relay_decoder = decoder);
+        self.links
+            .entry(peer)
+            .and_modify(|link| link.relay_decoder = decoder);
     }
 
-    /// Whether all that is left fits the window, so that [`Self::part`] loses nothing.
-    pub fn can_part(&self) -> bool {
-        self.links.iter().all(|(peer, link)| *peer == NodeId::HUB || link.outgoing.backlog() <= WINDOW)
+    /// Whether all that is left fits the window, so that [`Self::close_peer_links`] loses nothing.
+    pub fn can_close_peer_links(&self) -> bool {
+        self.links
+            .iter()
+            .all(|(peer, link)| *peer == NodeId::HUB || link.outgoing.backlog() <= WINDOW)
     }
 
     /// Ends all links to other nodes without waiting for them: what they have not acknowledged goes
     /// once more through the hub, which stays.
-    pub fn part(&mut self) {
-        let peers: Vec<_> = self.links.keys().copied().filter(|peer| *peer != NodeId::HUB).collect();
+    pub fn close_peer_links(&mut self) {
+        let peers: Vec<_> = self
+            .links
+            .keys()
+            .copied()
+            .filter(|peer| *peer != NodeId::HUB)
+            .collect();
         for peer in peers {
-            let Some(link) = self.links.get_mut(&peer) else { continue };
+            let Some(link) = self.links.get_mut(&peer) else {
+                continue;
+            };
             if link.search.awaits_ucx() && link.last_path.is_some_and(|path| path != Path::Ucx) {
-                self.events.push_back(Event::Fallback(peer, Path::Ucx, "no answer".into()));
+                self.events
+                    .push_back(Event::Fallback(peer, Path::Ucx, "no answer".into()));
             }
             link.outgoing.rewind();
             while link.outgoing.can_send() {
-                self.events.push_back(Event::Relay(peer, link.outgoing.frame(link.incoming.received)));
+                self.events.push_back(Event::Relay(
+                    peer,
+                    link.outgoing.frame(link.incoming.received),
+                ));
             }
             self.forget(peer);
         }
         self.admitted = 0;
     }
 
-    pub(super) fn read_frames(&mut self, peer: NodeId, decoder: &mut Decoder, mut bytes: &[u8], now: Time) {
+    pub(super) fn read_frames(
+        &mut self,
+        peer: NodeId,
+        decoder: &mut Decoder,
+        mut bytes: &[u8],
+        now: Time,
+    ) {
         self.touch(peer);
-        let Some(link) = self.links.get_mut(&peer) else { return };
+        let Some(link) = self.links.get_mut(&peer) else {
+            return;
+        };
         self.half_received -= link.incoming.held();
         let mut read = || -> Result<()> {
             while let Some(piece) = decoder.next(&mut bytes)? {
@@ -155,14 +186,19 @@ impl Links {
                 if !piece.bytes.is_empty() {
                     link.acknowledge_at.get_or_insert(now + ACKNOWLEDGE_WITHIN);
                     let deliver = |message| self.events.push_back(Event::Message(peer, message));
-                    link.incoming.receive(piece.offset, piece.bytes, &mut self.spares, deliver)?;
+                    link.incoming
+                        .receive(piece.offset, piece.bytes, &mut self.pool, deliver)?;
                 }
             }
             Ok(())
         };
         let result = read();
         self.half_received += link.incoming.held();
-        let room = limits::check("bytes of unfinished messages", self.half_received, self.identity.memory_limit);
+        let room = limits::check(
+            "bytes of unfinished messages",
+            self.half_received,
+            self.identity.memory_limit,
+        );
         if let Err(error) = result.and(room) {
             self.break_link(peer, error);
         }
@@ -171,8 +207,16 @@ impl Links {
     /// Makes a connection the link's path, unless it has a better one. Both ends rank them alike.
     pub(super) fn adopt(&mut self, peer: NodeId, new: Direct, now: Time) {
         let we_are_lower = self.identity.node < peer;
-        let merit = |direct: &Direct| (direct.epoch, direct.path, direct.dialed_by_us == we_are_lower);
-        let Some(link) = self.touch(peer) else { return self.close(new.connection) };
+        let merit = |direct: &Direct| {
+            (
+                direct.epoch,
+                direct.path,
+                direct.dialed_by_us == we_are_lower,
+            )
+        };
+        let Some(link) = self.touch(peer) else {
+            return self.close(new.connection);
+        };
         link.search.succeeded(new.connection);
         if link.direct.is_some_and(|old| merit(&old) >= merit(&new)) {
             return self.supersede(peer, new.connection);
@@ -185,15 +229,28 @@ impl Links {
         pointless.extend(link.direct.replace(new).map(|old| old.connection));
         let was_relaying = link.relaying_since.take().is_some();
         self.relaying -= usize::from(was_relaying);
-        pointless.into_iter().for_each(|connection| self.supersede(peer, connection));
+        pointless
+            .into_iter()
+            .for_each(|connection| self.supersede(peer, connection));
     }
 
     /// Notes that a connection of this link, open or still being dialed, is over.
-    pub(super) fn lose(&mut self, peer: NodeId, connection: ConnectionId, path: Path, cause: Cause, now: Time) {
+    pub(super) fn lose(
+        &mut self,
+        peer: NodeId,
+        connection: ConnectionId,
+        path: Path,
+        cause: Cause,
+        now: Time,
+    ) {
         let Some(link) = self.touch(peer) else { return };
         tracing::debug!(peer = peer.0, %path, %cause, "connection is over");
         let failed = matches!(cause, Cause::Failed(_));
-        if link.direct.take_if(|direct| direct.connection == connection).is_some() {
+        if link
+            .direct
+            .take_if(|direct| direct.connection == connection)
+            .is_some()
+        {
             if failed {
                 (link.reconnects, link.last_break) = (link.reconnects + 1, Some(cause.to_string()));
             }
@@ -210,37 +267,61 @@ impl Links {
             return;
         }
         if path == Path::Ucx && failed {
-            self.events.push_back(Event::Fallback(peer, path, cause.to_string()));
+            self.events
+                .push_back(Event::Fallback(peer, path, cause.to_string()));
         }
     }
 
     /// Brings a link up to date, and sets its next wake-up.
     pub(super) fn serve(&mut self, peer: NodeId, now: Time) {
         let vital = self.is_vital(peer);
-        let Some(link) = self.links.get(&peer) else { return };
+        let Some(link) = self.links.get(&peer) else {
+            return;
+        };
         // A hub link relies on the kernel's keep-alive instead, which a stopped process still answers.
-        if let Some(direct) = link.direct.filter(|_| !vital && link.stalls_at().is_some_and(|time| time <= now)) {
+        if let Some(direct) = link
+            .direct
+            .filter(|_| !vital && link.stalls_at().is_some_and(|time| time <= now))
+        {
             self.fail(direct.connection, "it stopped answering".into(), now);
         }
         let next_dial = self.search(peer, vital, now);
-        let next_step = if vital { self.judge(peer, now) } else { self.consider_relay(peer, now) };
+        let next_step = if vital {
+            self.judge(peer, now)
+        } else {
+            self.consider_relay(peer, now)
+        };
 
-        let Some(link) = self.links.get_mut(&peer) else { return };
-        let path = link.direct.map(|direct| direct.path).or(link.relaying_since.map(|_| Path::Relay));
+        let Some(link) = self.links.get_mut(&peer) else {
+            return;
+        };
+        let path = link
+            .direct
+            .map(|direct| direct.path)
+            .or(link.relaying_since.map(|_| Path::Relay));
         // What a peer leaves unacknowledged when it parts is repeated through the hub. That is no fallback.
-        if link.outgoing.can_send() && (link.direct.is_some() || (path.is_some() && link.outgoing.has_news())) {
+        if link.outgoing.can_send()
+            && (link.direct.is_some() || (path.is_some() && link.outgoing.has_news()))
+        {
             link.last_path = path;
         }
         while let Some(frame) = path.and_then(|_| link.next_frame(now)) {
             match link.direct {
-                Some(direct) => self.actions.push_back(Action::Write(direct.connection, frame)),
+                Some(direct) => self
+                    .actions
+                    .push_back(Action::Write(direct.connection, frame)),
                 None => self.events.push_back(Event::Relay(peer, frame)),
             }
         }
 
         link.changed = false;
         link.armed = link.armed.filter(|armed| *armed > now);
-        let next = earliest([next_dial, next_step, path.and(link.acknowledge_at), link.stalls_at().filter(|_| !vital)]);
+        let next = earliest([
+            next_dial,
+            next_step,
+            path.and(link.acknowledge_at),
+            link.stalls_at().filter(|_| !vital),
+        ]);
         if let Some(next) = next.filter(|next| link.armed.is_none_or(|armed| *next < armed)) {
             link.armed = Some(next);
             self.timers.set(next, Timer::Link(peer));
@@ -251,25 +332,34 @@ impl Links {
     fn search(&mut self, peer: NodeId, vital: bool, now: Time) -> Option<Time> {
         loop {
             let link = self.links.get_mut(&peer)?;
-            let searching =
-                link.direct.is_none() && (vital || link.outgoing.backlog() > 0 || link.search.is_wanted(now));
-            let needs_card = !vital && !link.search.has_card() && (searching || link.search.is_probing());
-            if needs_card && !std::mem::replace(&mut link.search.asked, true) {
-                self.events.push_back(Event::NeedCard(peer));
+            let searching = link.direct.is_none()
+                && (vital || link.outgoing.backlog() > 0 || link.search.is_wanted(now));
+            let needs_endpoints =
+                !vital && !link.search.has_endpoints() && (searching || link.search.is_probing());
+            if needs_endpoints && !std::mem::replace(&mut link.search.asked, true) {
+                self.events.push_back(Event::NeedEndpoints(peer));
             }
             let connection = ConnectionId(self.last_connection + 1);
             let Some(address) = link.search.dial(connection, searching, now) else {
                 return link.search.next_dial(searching);
             };
             // A probe gets the lowest epoch, so that it displaces nothing.
-            let epoch = if searching { link.epoch.saturating_add(1) } else { 0 };
+            let epoch = if searching {
+                link.epoch.saturating_add(1)
+            } else {
+                0
+            };
             self.dial(peer, address, epoch, now);
         }
     }
 
     fn consider_relay(&mut self, peer: NodeId, now: Time) -> Option<Time> {
-        let link = self.links.get_mut(&peer).filter(|link| link.direct.is_none())?;
-        let needed = link.outgoing.backlog() > 0 || (link.acknowledge_at.is_some() && link.search.is_wanted(now));
+        let link = self
+            .links
+            .get_mut(&peer)
+            .filter(|link| link.direct.is_none())?;
+        let needed = link.outgoing.backlog() > 0
+            || (link.acknowledge_at.is_some() && link.search.is_wanted(now));
         if !link.is_relaying() {
             let relay_at = link.search.relay_at.filter(|_| needed)?;
             if now < relay_at {
@@ -285,15 +375,24 @@ impl Links {
             return Some(notice_at);
         }
         link.relay_noticed = true;
-        self.events.push_back(Event::Fallback(peer, Path::Tcp, link.search.failures()));
+        self.events
+            .push_back(Event::Fallback(peer, Path::Tcp, link.search.failures()));
         None
     }
 
     /// Tells a process that is gone from one that is cut off, and waits for the latter.
     fn judge(&mut self, peer: NodeId, now: Time) -> Option<Time> {
-        let link = self.links.get_mut(&peer).filter(|link| link.direct.is_none())?;
+        let link = self
+            .links
+            .get_mut(&peer)
+            .filter(|link| link.direct.is_none())?;
         let since = *link.down_since.get_or_insert(now);
-        let verdict_at = since + if link.seems_gone.is_some() { LAST_CHANCE } else { self.identity.timeout };
+        let verdict_at = since
+            + if link.seems_gone.is_some() {
+                LAST_CHANCE
+            } else {
+                self.identity.timeout
+            };
         if now < verdict_at {
             return Some(verdict_at);
         }
@@ -307,6 +406,8 @@ impl Links {
 
     /// Whether the other end of a hub link closed it, and has not come back.
     pub fn seems_gone(&self, peer: NodeId) -> bool {
-        self.links.get(&peer).is_none_or(|link| link.seems_gone.is_some())
+        self.links
+            .get(&peer)
+            .is_none_or(|link| link.seems_gone.is_some())
     }
 }

@@ -4,10 +4,10 @@
 
 use std::time::Duration;
 
-use super::{Address, Card, Cause, ConnectionId};
+use super::{Address, Cause, ConnectionId, Endpoints};
 use crate::job::contact::Contact;
-use crate::job::settings::Path;
-use crate::job::time::Time;
+use crate::settings::Path;
+use crate::util::time::Time;
 
 /// The head start of each TCP address over the next.
 const STAGGER: Duration = Duration::from_millis(25);
@@ -65,9 +65,9 @@ impl Candidate {
 /// One link's candidates.
 #[derive(Debug, Default)]
 pub struct Search {
-    /// `None` until the peer's card is known.
+    /// `None` until the peer's endpoints is known.
     candidates: Option<Vec<Candidate>>,
-    /// Whether the card was asked for.
+    /// Whether the endpoints was asked for.
     pub asked: bool,
     /// When to stop waiting for a direct path.
     pub relay_at: Option<Time>,
@@ -87,23 +87,30 @@ impl Search {
         now < self.wanted_until
     }
 
-    /// Whether a probe waits for the card.
+    /// Whether a probe waits for the endpoints.
     pub fn is_probing(&self) -> bool {
         self.probing
     }
 
     /// Whether the peer's addresses are known.
-    pub fn has_card(&self) -> bool {
+    pub fn has_endpoints(&self) -> bool {
         self.candidates.is_some()
     }
 
     /// Starts the race. With `invited`, the peer dials UCX in our place. With `hurry`, other links
     /// already need the relay, so it is not held back.
-    pub fn set_card(&mut self, card: Card, invited: bool, hurry: bool, now: Time) {
+    pub fn set_endpoints(&mut self, endpoints: Endpoints, invited: bool, hurry: bool, now: Time) {
         self.invited = invited;
-        let tcp_at = if invited || card.ucx.is_some() { now + UCX_PATIENCE } else { now };
-        let ucx = card.ucx.map(|address| (Address::Ucx(address), now));
-        let tcp = card.addresses.into_iter().zip(0..Contact::MOST_ADDRESSES as u32);
+        let tcp_at = if invited || endpoints.ucx.is_some() {
+            now + UCX_PATIENCE
+        } else {
+            now
+        };
+        let ucx = endpoints.ucx.map(|address| (Address::Ucx(address), now));
+        let tcp = endpoints
+            .addresses
+            .into_iter()
+            .zip(0..Contact::MOST_ADDRESSES as u32);
         let tcp = tcp.map(|(address, place)| (Address::Tcp(address), tcp_at + STAGGER * place));
         let candidate = |(address, due)| Candidate {
             address,
@@ -114,7 +121,12 @@ impl Search {
             outcome: None,
         };
         let candidates: Vec<_> = ucx.into_iter().chain(tcp).map(candidate).collect();
-        self.relay_at.get_or_insert(if hurry || candidates.is_empty() { now } else { tcp_at + TCP_PATIENCE });
+        self.relay_at
+            .get_or_insert(if hurry || candidates.is_empty() {
+                now
+            } else {
+                tcp_at + TCP_PATIENCE
+            });
         self.candidates = Some(candidates);
         self.want(now);
         if std::mem::take(&mut self.probing) {
@@ -124,7 +136,7 @@ impl Search {
 
     /// Dials everything once, even if there is a path.
     pub fn probe(&mut self, now: Time) {
-        self.probing = !self.has_card();
+        self.probing = !self.has_endpoints();
         for candidate in self.each().filter(|candidate| candidate.dial.is_none()) {
             (candidate.probing, candidate.due, candidate.outcome) = (true, Some(now), None);
         }
@@ -141,14 +153,23 @@ impl Search {
 
     /// When the next dial is due.
     pub fn next_dial(&self, searching: bool) -> Option<Time> {
-        let idle = self.all().filter(|candidate| candidate.dial.is_none() && (searching || candidate.probing));
+        let idle = self
+            .all()
+            .filter(|candidate| candidate.dial.is_none() && (searching || candidate.probing));
         idle.filter_map(|candidate| candidate.due).min()
     }
 
     /// Gives `connection` to a candidate that is due, and returns its address.
-    pub fn dial(&mut self, connection: ConnectionId, searching: bool, now: Time) -> Option<Address> {
+    pub fn dial(
+        &mut self,
+        connection: ConnectionId,
+        searching: bool,
+        now: Time,
+    ) -> Option<Address> {
         let is_due = |candidate: &&mut Candidate| {
-            candidate.dial.is_none() && (searching || candidate.probing) && candidate.due.is_some_and(|due| due <= now)
+            candidate.dial.is_none()
+                && (searching || candidate.probing)
+                && candidate.due.is_some_and(|due| due <= now)
         };
         let candidate = self.each().find(is_due)?;
         candidate.dial = Some(connection);
@@ -157,22 +178,41 @@ impl Search {
 
     /// Records that a dial reached the right node, and tries that address first from now on.
     pub fn succeeded(&mut self, connection: ConnectionId) {
-        let Some(candidates) = &mut self.candidates else { return };
-        let Some(index) = candidates.iter().position(|candidate| candidate.dial == Some(connection)) else { return };
+        let Some(candidates) = &mut self.candidates else {
+            return;
+        };
+        let Some(index) = candidates
+            .iter()
+            .position(|candidate| candidate.dial == Some(connection))
+        else {
+            return;
+        };
         let winner = &mut candidates[index];
-        (winner.dial, winner.probing, winner.failures, winner.outcome) = (None, false, 0, Some(Ok(())));
-        let first_tcp = candidates.iter().take(index).filter(|candidate| candidate.is_ucx()).count();
+        (winner.dial, winner.probing, winner.failures, winner.outcome) =
+            (None, false, 0, Some(Ok(())));
+        let first_tcp = candidates
+            .iter()
+            .take(index)
+            .filter(|candidate| candidate.is_ucx())
+            .count();
         candidates[first_tcp..=index].rotate_right(1);
     }
 
     /// Records that a dial failed, and lets whatever waited for it go ahead.
     pub fn failed(&mut self, connection: ConnectionId, cause: Cause, now: Time) {
-        let Some(candidate) = self.each().find(|candidate| candidate.dial == Some(connection)) else { return };
+        let Some(candidate) = self
+            .each()
+            .find(|candidate| candidate.dial == Some(connection))
+        else {
+            return;
+        };
         let back_off = (STAGGER * (1 << (2 * candidate.failures).min(8))).min(LONGEST_BACK_OFF);
         candidate.due = (!candidate.is_ucx()).then_some(now + back_off);
         (candidate.dial, candidate.probing, candidate.outcome) = (None, false, Some(Err(cause)));
         candidate.failures = candidate.failures.saturating_add(1).min(8);
-        let untried = self.each().find(|candidate| candidate.outcome.is_none() && candidate.dial.is_none());
+        let untried = self
+            .each()
+            .find(|candidate| candidate.outcome.is_none() && candidate.dial.is_none());
         if let Some(next) = untried {
             next.due = next.due.map(|due| due.min(now));
         } else if self.all_failed() {
@@ -182,8 +222,12 @@ impl Search {
 
     /// Takes the TCP dials that a new path makes pointless.
     pub fn cancel(&mut self) -> Vec<ConnectionId> {
-        let pointless = self.each().filter(|candidate| !candidate.is_ucx() && !candidate.probing);
-        pointless.filter_map(|candidate| candidate.dial.take()).collect()
+        let pointless = self
+            .each()
+            .filter(|candidate| !candidate.is_ucx() && !candidate.probing);
+        pointless
+            .filter_map(|candidate| candidate.dial.take())
+            .collect()
     }
 
     /// The dials under way.
@@ -191,32 +235,53 @@ impl Search {
         self.all().filter_map(|candidate| candidate.dial)
     }
 
-    /// Whether a dial is to the likeliest address, whose fate says something about the peer.
+    /// Whether a dial is to the likeliest address, whose termination says something about the peer.
     pub fn is_likeliest(&self, connection: ConnectionId) -> bool {
-        self.all().next().is_some_and(|candidate| candidate.dial == Some(connection))
+        self.all()
+            .next()
+            .is_some_and(|candidate| candidate.dial == Some(connection))
     }
 
     /// Whether the last dial to every address failed.
     pub fn all_failed(&self) -> bool {
-        self.all().all(|candidate| matches!(candidate.outcome, Some(Err(_))))
+        self.all()
+            .all(|candidate| matches!(candidate.outcome, Some(Err(_))))
     }
 
     /// Whether UCX was dialed and has neither answered nor failed.
     pub fn awaits_ucx(&self) -> bool {
-        self.all().any(|candidate| candidate.is_ucx() && candidate.dial.is_some())
+        self.all()
+            .any(|candidate| candidate.is_ucx() && candidate.dial.is_some())
     }
 
     /// What was tried, given the direct path that the link has now.
     pub fn attempts(&self, path: Option<Path>) -> Vec<(String, Option<String>)> {
-        let invitation = self.invited.then(|| ("ucx".into(), (path != Some(Path::Ucx)).then(|| "no answer".into())));
-        invitation.into_iter().chain(self.all().filter_map(Candidate::attempt)).collect()
+        let invitation = self.invited.then(|| {
+            (
+                "ucx".into(),
+                (path != Some(Path::Ucx)).then(|| "no answer".into()),
+            )
+        });
+        invitation
+            .into_iter()
+            .chain(self.all().filter_map(Candidate::attempt))
+            .collect()
     }
 
     /// The TCP addresses that did not work, for a message.
     pub fn failures(&self) -> String {
-        let attempts = self.all().filter(|candidate| !candidate.is_ucx()).filter_map(Candidate::attempt);
-        let failures: Vec<_> = attempts.filter_map(|(name, why)| Some(format!("{name}: {}", why?))).collect();
-        if failures.is_empty() { "no address to dial".into() } else { failures.join(", ") }
+        let attempts = self
+            .all()
+            .filter(|candidate| !candidate.is_ucx())
+            .filter_map(Candidate::attempt);
+        let failures: Vec<_> = attempts
+            .filter_map(|(name, why)| Some(format!("{name}: {}", why?)))
+            .collect();
+        if failures.is_empty() {
+            "no address to dial".into()
+        } else {
+            failures.join(", ")
+        }
     }
 
     fn all(&self) -> impl Iterator<Item = &Candidate> {

@@ -8,10 +8,11 @@ use std::collections::VecDeque;
 
 use bytes::Bytes;
 
+use super::buffer_pool::BufferPool;
 use super::frame::Header;
-use super::spares::Spares;
-use crate::job::error::{Result, invalid};
-use crate::job::{Rope, RopeBuilder, fill, limits, rope_length, take_front};
+use crate::error::{Result, invalid};
+use crate::limits;
+use crate::util::chunks::{Chunks, ChunksBuilder, fill, take_front, total_length};
 
 /// The most bytes on their way at once, which bounds what a path or the hub has to buffer.
 pub const WINDOW: u64 = 4 << 20;
@@ -24,7 +25,7 @@ pub struct Outgoing {
     in_flight: VecDeque<Bytes>,
     unsent: VecDeque<Bytes>,
     /// Messages since the last frame, which come after all of `unsent`.
-    gathered: RopeBuilder,
+    gathered: ChunksBuilder,
     acknowledged: u64,
     sent: u64,
     /// How far `sent` was before the rewinds.
@@ -34,8 +35,8 @@ pub struct Outgoing {
 
 impl Outgoing {
     /// Queues one message, without copying its large pieces.
-    pub fn push(&mut self, message: Rope) {
-        let length = rope_length(&message);
+    pub fn push(&mut self, message: Chunks) {
+        let length = total_length(&message);
         self.gathered.copy(&(length as u32).to_le_bytes());
         message.iter().for_each(|piece| self.gathered.push(piece));
         self.end += 4 + length as u64;
@@ -57,7 +58,7 @@ impl Outgoing {
     }
 
     /// The next frame. It is a bare acknowledgement if nothing can be sent.
-    pub fn frame(&mut self, received: u64) -> Rope {
+    pub fn frame(&mut self, received: u64) -> Chunks {
         self.unsent.extend(self.gathered.take());
         let (offset, mut frame) = (self.sent, Vec::with_capacity(4));
         frame.push(Bytes::new());
@@ -67,7 +68,12 @@ impl Outgoing {
             self.in_flight.push_back(piece.clone());
             frame.push(piece);
         }
-        frame[0] = Header { offset, received, length: (self.sent - offset) as u32 }.encode();
+        frame[0] = Header {
+            offset,
+            received,
+            length: (self.sent - offset) as u32,
+        }
+        .encode();
         frame
     }
 
@@ -110,21 +116,24 @@ impl Incoming {
         &mut self,
         offset: u64,
         bytes: &[u8],
-        spares: &mut Spares,
+        pool: &mut BufferPool,
         mut deliver: impl FnMut(Bytes),
     ) -> Result<()> {
-        let repeated = self.received.checked_sub(offset).ok_or_else(|| invalid("it skipped bytes"))?;
+        let repeated = self
+            .received
+            .checked_sub(offset)
+            .ok_or_else(|| invalid("it skipped bytes"))?;
         let mut bytes = bytes.get(repeated as usize..).unwrap_or_default();
         self.received += bytes.len() as u64;
         while !bytes.is_empty() && fill(&mut self.prefix, 4, &mut bytes) {
             let length = u32::from_le_bytes([0, 1, 2, 3].map(|index| self.prefix[index])) as usize;
             if self.message.capacity() == 0 {
                 limits::check("bytes in a message", length, limits::MESSAGE)?;
-                self.message = spares.take(length)?;
+                self.message = pool.take(length)?;
             }
             if fill(&mut self.message, length, &mut bytes) {
                 self.prefix.clear();
-                deliver(spares.lend(std::mem::take(&mut self.message)));
+                deliver(pool.lend(std::mem::take(&mut self.message)));
             }
         }
         Ok(())
@@ -144,8 +153,14 @@ mod tests {
     use proptest::prelude::{Strategy, prop_oneof};
 
     /// Messages, and the breaks of their paths. Short ones are often cut in a header, and long ones are not gathered.
-    fn traffic(longest: usize, furthest: usize) -> impl Strategy<Value = (Vec<Vec<u8>>, Vec<(usize, bool)>)> {
-        (vec(vec(0..255u8, 0..longest), 1..20), vec((0..furthest, proptest::bool::ANY), 0..20))
+    fn traffic(
+        longest: usize,
+        furthest: usize,
+    ) -> impl Strategy<Value = (Vec<Vec<u8>>, Vec<(usize, bool)>)> {
+        (
+            vec(vec(0..255u8, 0..longest), 1..20),
+            vec((0..furthest, proptest::bool::ANY), 0..20),
+        )
     }
 
     proptest::proptest! {
@@ -159,7 +174,7 @@ mod tests {
                 let wire = sender.frame(0).concat();
                 let (mut decoder, mut bytes) = (Decoder::default(), &wire[..cut.min(wire.len())]);
                 while let Some(piece) = decoder.next(&mut bytes).unwrap() {
-                    receiver.receive(piece.offset, piece.bytes, &mut Spares::default(), |message| delivered.push(message)).unwrap();
+                    receiver.receive(piece.offset, piece.bytes, &mut BufferPool::default(), |message| delivered.push(message)).unwrap();
                 }
                 if acknowledge {
                     sender.acknowledge(receiver.received).unwrap();
@@ -175,7 +190,7 @@ mod tests {
         let mut sender = Outgoing::default();
         sender.push(vec![vec![0; 2 * WINDOW as usize].into()]);
         while sender.can_send() {
-            assert!(rope_length(&sender.frame(0)) <= CHUNK + Header::SIZE);
+            assert!(total_length(&sender.frame(0)) <= CHUNK + Header::SIZE);
         }
         assert_eq!(sender.sent, WINDOW);
         assert!(sender.acknowledge(1).unwrap() && sender.can_send());
@@ -184,10 +199,14 @@ mod tests {
     #[test]
     fn lies_are_refused_before_anything_is_allocated() {
         assert!(Outgoing::default().acknowledge(1).is_err());
-        assert!(Incoming::default().receive(1, b"x", &mut Spares::default(), drop).is_err());
         assert!(
             Incoming::default()
-                .receive(0, &[0xff; 4], &mut Spares::default(), drop)
+                .receive(1, b"x", &mut BufferPool::default(), drop)
+                .is_err()
+        );
+        assert!(
+            Incoming::default()
+                .receive(0, &[0xff; 4], &mut BufferPool::default(), drop)
                 .unwrap_err()
                 .message
                 .contains("over the limit")

@@ -3,12 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::Node;
-use crate::job::call::{Call, Notice, Reply, Ticket};
-use crate::job::error::{ErrorKind, Result};
-use crate::job::session::Effect;
-use crate::job::time::Time;
-use crate::job::{Process, Rank, limits, rope_length};
+use crate::client::call::{Call, Notification, Reply, RequestId};
+use crate::client::session::Effect;
+use crate::error::{ErrorKind, Result};
+use crate::job::{Process, Rank};
+use crate::limits;
 use crate::link::{Action, ConnectionId};
+use crate::util::chunks::total_length;
+use crate::util::time::Time;
 use crate::{pmi, pmix};
 
 /// Clients' connections are numbered from here, so that they share a table with those of links.
@@ -43,9 +45,9 @@ pub struct Clients {
     /// PMIx connections that have not joined, oldest first.
     pub strangers: BTreeSet<u64>,
     pub actions: VecDeque<Action>,
-    pub direct_answers: VecDeque<(Ticket, Reply)>,
+    pub direct_answers: VecDeque<(RequestId, Reply)>,
     /// Aborts are answered when the job ends, so that the hub hears of them before any exit.
-    pub aborting: Vec<Ticket>,
+    pub aborting: Vec<RequestId>,
     job_data: pmix::JobData,
     half_received: usize,
     last: u64,
@@ -67,18 +69,30 @@ impl Clients {
 
     fn add(&mut self, protocol: Protocol) -> ConnectionId {
         self.last += 1;
-        self.all.insert(self.last, Client { protocol, rank: None, written: 0 });
+        self.all.insert(
+            self.last,
+            Client {
+                protocol,
+                rank: None,
+                written: 0,
+            },
+        );
         ConnectionId(self.last)
     }
 
-    pub fn send_notice(&mut self, client: u64, notice: &Notice) {
+    pub fn send_notice(&mut self, client: u64, notification: &Notification) {
         let mut effects = Vec::new();
-        if let Some(Client { protocol: Protocol::Pmix(session), .. }) = self.all.get(&client) {
-            session.notice(notice, &mut effects);
+        if let Some(Client {
+            protocol: Protocol::Pmix(session),
+            ..
+        }) = self.all.get(&client)
+        {
+            session.notification(notification, &mut effects);
         }
         for effect in effects {
             if let Effect::Write(bytes) = effect {
-                self.actions.push_back(Action::Write(ConnectionId(client), bytes));
+                self.actions
+                    .push_back(Action::Write(ConnectionId(client), bytes));
             }
         }
     }
@@ -88,7 +102,13 @@ impl Node {
     /// Takes a PMIx connection that the kernel says is the job user's.
     pub fn pmix_client(&mut self, now: Time) -> ConnectionId {
         let is_crowded = self.clients.strangers.len() >= self.ranks.count() + limits::STRANGERS;
-        if let Some(oldest) = self.clients.strangers.first().copied().filter(|_| is_crowded) {
+        if let Some(oldest) = self
+            .clients
+            .strangers
+            .first()
+            .copied()
+            .filter(|_| is_crowded)
+        {
             self.drop_client(oldest, now);
         }
         let id = self.clients.add(Protocol::Pmix(Box::default()));
@@ -98,29 +118,35 @@ impl Node {
 
     /// Takes our end of a rank's PMI descriptor.
     pub fn pmi_client(&mut self, rank: Rank) -> ConnectionId {
-        self.clients.add(Protocol::Pmi(Box::new(pmi::Session::new(rank))))
+        self.clients
+            .add(Protocol::Pmi(Box::new(pmi::Session::new(rank))))
     }
 
-    /// Makes a client that uses [`Self::call`] and [`Self::next_answer`].
+    /// Makes a client that uses [`Self::call`] and [`Self::poll_reply`].
     pub fn direct_client(&mut self) -> u64 {
         self.clients.add(Protocol::Direct).0
     }
 
     /// The next answer for a direct client.
-    pub fn next_answer(&mut self) -> Option<(Ticket, Reply)> {
+    pub fn poll_reply(&mut self) -> Option<(RequestId, Reply)> {
         self.clients.direct_answers.pop_front()
     }
 
     /// Bytes from a client.
     pub fn client_received(&mut self, id: ConnectionId, bytes: &[u8], now: Time) {
-        let Some(client) = self.clients.all.get_mut(&id.0) else { return };
+        let Some(client) = self.clients.all.get_mut(&id.0) else {
+            return;
+        };
         let mut effects = Vec::new();
         client.written = 0;
         let result = match &mut client.protocol {
             Protocol::Pmix(session) => {
                 self.clients.half_received -= session.held();
-                let mut context =
-                    pmix::Context { here: &self.here, job_data: &mut self.clients.job_data, effects: &mut effects };
+                let mut context = pmix::Context {
+                    here: &self.here,
+                    job_data: &mut self.clients.job_data,
+                    effects: &mut effects,
+                };
                 let result = session.receive(bytes, &mut context);
                 self.clients.half_received += session.held();
                 result.and(limits::check(
@@ -137,9 +163,11 @@ impl Node {
 
     /// A client's connection is over.
     pub fn client_closed(&mut self, id: ConnectionId, now: Time) {
-        let Some(client) = self.clients.all.remove(&id.0) else { return };
+        let Some(client) = self.clients.all.remove(&id.0) else {
+            return;
+        };
         self.clients.strangers.remove(&id.0);
-        self.notices.forget(id.0);
+        self.notifications.forget(id.0);
         if let Protocol::Pmix(session) = &client.protocol {
             self.clients.half_received -= session.held();
         }
@@ -148,56 +176,78 @@ impl Node {
         }
     }
 
-    pub(super) fn caller(&self, ticket: Ticket) -> Option<Process> {
-        Some(self.process(self.clients.all.get(&ticket.client)?.rank?))
+    pub(super) fn caller(&self, request: RequestId) -> Option<Process> {
+        Some(self.process(self.clients.all.get(&request.client)?.rank?))
     }
 
-    pub(super) fn deliver(&mut self, ticket: Ticket, reply: Reply, now: Time) {
-        let Some(client) = self.clients.all.get_mut(&ticket.client) else { return };
+    pub(super) fn deliver(&mut self, request: RequestId, reply: Reply, now: Time) {
+        let Some(client) = self.clients.all.get_mut(&request.client) else {
+            return;
+        };
         let (mut effects, mut result) = (Vec::new(), Ok(()));
         match &mut client.protocol {
             Protocol::Pmix(session) => {
-                let mut context =
-                    pmix::Context { here: &self.here, job_data: &mut self.clients.job_data, effects: &mut effects };
+                let mut context = pmix::Context {
+                    here: &self.here,
+                    job_data: &mut self.clients.job_data,
+                    effects: &mut effects,
+                };
                 self.clients.half_received -= session.held();
-                result = session.answer(ticket.tag, reply, &mut context);
+                result = session.answer(request.tag, reply, &mut context);
                 self.clients.half_received += session.held();
             }
-            Protocol::Pmi(session) => session.answer(ticket.tag, reply, &self.here, &mut effects),
-            Protocol::Direct => self.clients.direct_answers.push_back((ticket, reply)),
+            Protocol::Pmi(session) => session.answer(request.tag, reply, &self.here, &mut effects),
+            Protocol::Direct => self.clients.direct_answers.push_back((request, reply)),
         }
-        self.apply(ticket.client, effects, result, now);
+        self.apply(request.client, effects, result, now);
     }
 
     fn apply(&mut self, client: u64, effects: Vec<Effect>, mut result: Result<()>, now: Time) {
         for effect in effects {
             match effect {
-                Effect::Call(tag, call) => self.call(Ticket { client, tag }, call, now),
+                Effect::Call(tag, call) => self.call(RequestId { client, tag }, call, now),
                 Effect::Write(bytes) => {
-                    let Some(Client { written, .. }) = self.clients.all.get_mut(&client) else { return };
-                    *written += rope_length(&bytes);
-                    result = result.and(limits::check("bytes of unread replies", *written, self.settings.memory_limit));
-                    self.clients.actions.push_back(Action::Write(ConnectionId(client), bytes));
+                    let Some(Client { written, .. }) = self.clients.all.get_mut(&client) else {
+                        return;
+                    };
+                    *written += total_length(&bytes);
+                    result = result.and(limits::check(
+                        "bytes of unread replies",
+                        *written,
+                        self.settings.memory_limit,
+                    ));
+                    self.clients
+                        .actions
+                        .push_back(Action::Write(ConnectionId(client), bytes));
                 }
             }
         }
         let Err(error) = result else { return };
         tracing::debug!(%error, "dropped a client");
         // A port scanner is not worth a message; a rank, or a library that we cannot serve, is.
-        match self.caller(Ticket { client, tag: 0 }) {
-            Some(rank) => {
-                self.warn("client", format!("{} was disconnected: {error}", self.here.world.describe(rank)), now)
-            }
-            None if error.kind == ErrorKind::Unsupported => {
-                self.warn("client", format!("a rank on {} was refused: {error}", self.name()), now)
-            }
+        match self.caller(RequestId { client, tag: 0 }) {
+            Some(rank) => self.warn(
+                "client",
+                format!(
+                    "{} was disconnected: {error}",
+                    self.here.world.describe(rank)
+                ),
+                now,
+            ),
+            None if error.kind == ErrorKind::Unsupported => self.warn(
+                "client",
+                format!("a rank on {} was refused: {error}", self.name()),
+                now,
+            ),
             None => {}
         }
         self.drop_client(client, now);
     }
 
     fn drop_client(&mut self, client: u64, now: Time) {
-        self.clients.actions.push_back(Action::Close(ConnectionId(client)));
+        self.clients
+            .actions
+            .push_back(Action::Close(ConnectionId(client)));
         self.client_closed(ConnectionId(client), now);
     }
 }

@@ -10,9 +10,21 @@ use crate::pmix::SERVER_VERSION;
 /// launcher's job, or holds our secret. The user's `PMIX_MCA_*` settings stay, but for those that
 /// choose what only the server can.
 pub fn is_stale_variable(name: &[u8]) -> bool {
-    const KEPT: [&str; 5] = ["PMIX_MCA_", "PMIX_INSTALL_PREFIX", "PMIX_PREFIX", "PMIX_DEBUG", "PMI_DEBUG"];
-    const PREFIXES: [&str; 6] =
-        ["PMIX_", "PMI_", "OMPI_COMM_WORLD_", "MPI_LOCAL", "OMPI_MCA_orte_ess_", "OMPI_MCA_ess"];
+    const KEPT: [&str; 5] = [
+        "PMIX_MCA_",
+        "PMIX_INSTALL_PREFIX",
+        "PMIX_PREFIX",
+        "PMIX_DEBUG",
+        "PMI_DEBUG",
+    ];
+    const PREFIXES: [&str; 6] = [
+        "PMIX_",
+        "PMI_",
+        "OMPI_COMM_WORLD_",
+        "MPI_LOCAL",
+        "OMPI_MCA_orte_ess_",
+        "OMPI_MCA_ess",
+    ];
     const NAMES: [&str; 9] = [
         "ROLLCALL_CONTACT",
         "ROLLCALL_RANK",
@@ -25,7 +37,8 @@ pub fn is_stale_variable(name: &[u8]) -> bool {
         "OMPI_APP_CTX_NUM_PROCS",
     ];
     let has = |prefix: &&str| name.starts_with(prefix.as_bytes());
-    NAMES.iter().any(|stale| name == stale.as_bytes()) || (PREFIXES.iter().any(has) && !KEPT.iter().any(has))
+    NAMES.iter().any(|stale| name == stale.as_bytes())
+        || (PREFIXES.iter().any(has) && !KEPT.iter().any(has))
 }
 
 /// Names and values.
@@ -36,7 +49,10 @@ impl Node {
     pub fn variables(&self, rank: Rank, index: usize, port: u16, descriptor: i32) -> Variables {
         let namespace = &self.here.namespace;
         let uri = format!("rollcall.{};tcp4://127.0.0.1:{port}", self.here.node.0);
-        let (size, local_size) = (namespace.layout.size().to_string(), self.ranks.count().to_string());
+        let (size, local_size) = (
+            namespace.layout.size().to_string(),
+            self.ranks.count().to_string(),
+        );
         let mut variables = vec![
             ("PMIX_NAMESPACE", namespace.name.clone()),
             ("PMIX_RANK", rank.to_string()),
@@ -44,14 +60,20 @@ impl Node {
             ("PMIX_SERVER_URI3", uri),
             ("PMIX_SECURITY_MODE", "native".into()),
             ("PMIX_GDS_MODULE", "hash".into()),
-            ("PMIX_BFROP_BUFFER_TYPE", "PMIX_BFROP_BUFFER_NON_DESC".into()),
+            (
+                "PMIX_BFROP_BUFFER_TYPE",
+                "PMIX_BFROP_BUFFER_NON_DESC".into(),
+            ),
             ("PMIX_HOSTNAME", self.name()),
             ("PMIX_VERSION", SERVER_VERSION.into()),
             ("PMI_FD", descriptor.to_string()),
             ("PMI_RANK", rank.to_string()),
             ("PMI_SIZE", size.clone()),
             ("PMI_JOBID", namespace.name.clone()),
-            ("PMI_SPAWNED", u8::from(namespace.parent.is_some()).to_string()),
+            (
+                "PMI_SPAWNED",
+                u8::from(namespace.parent.is_some()).to_string(),
+            ),
             // Wrapper scripts read these. Given OMPI_UNIVERSE_SIZE too, a nested mpirun would refuse to start.
             ("OMPI_COMM_WORLD_RANK", rank.to_string()),
             ("OMPI_COMM_WORLD_SIZE", size),
@@ -61,7 +83,13 @@ impl Node {
             ("MPI_LOCALRANKID", index.to_string()),
             ("MPI_LOCALNRANKS", local_size),
         ];
-        variables.extend(self.here.host.directory.clone().map(|directory| ("PMIX_SERVER_TMPDIR", directory)));
+        variables.extend(
+            self.here
+                .machine
+                .directory
+                .clone()
+                .map(|directory| ("PMIX_SERVER_TMPDIR", directory)),
+        );
         variables
     }
 
@@ -70,7 +98,11 @@ impl Node {
         let namespace = &self.here.namespace;
         // A spawned namespace is named after the first, an @ and its number.
         let digest = Sha256::digest(namespace.name.split('@').next().unwrap_or_default());
-        let key = format!("{}-{}", hex::encode(&digest[..8]), hex::encode(&digest[8..16]));
+        let key = format!(
+            "{}-{}",
+            hex::encode(&digest[..8]),
+            hex::encode(&digest[8..16])
+        );
         let mut variables = vec![
             // MPICH 5 aborts when it finds both PMI and PMIx.
             ("MPIR_CVAR_PMI_VERSION", "1".into()),

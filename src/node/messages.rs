@@ -5,15 +5,15 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::{Node, Phase};
+use crate::client::call::Answer;
+use crate::error::{ErrorKind, Result, invalid};
 use crate::job::NodeId;
-use crate::job::call::Answer;
-use crate::job::error::{ErrorKind, Result, invalid};
-use crate::job::settings::{OnFailure, Path};
-use crate::job::text::one_line;
-use crate::job::time::Time;
 use crate::job::world::Namespace;
 use crate::link::Event;
 use crate::message::{Timeline, ToHub, ToNode, ToPeer, decode, encode};
+use crate::settings::{OnFailure, Path};
+use crate::util::text::one_line;
+use crate::util::time::Time;
 
 impl Node {
     pub(super) fn link_event(&mut self, event: Event, now: Time) -> Result<()> {
@@ -24,7 +24,7 @@ impl Node {
             Event::Message(from, bytes) => {
                 return decode(&bytes).and_then(|(message, payload)| self.hear_peer(from, message, payload, now));
             }
-            Event::NeedCard(node) => self.tell_hub(&ToHub::Locate(node), now),
+            Event::NeedEndpoints(node) => self.tell_hub(&ToHub::Locate(node), now),
             Event::Invite(node) => self.tell_hub(&ToHub::Invite(node), now),
             Event::Relay(node, frame) => self.links.send(NodeId::HUB, encode(&ToHub::Relay(node), frame), now),
             Event::Fallback(peer, path, reason) => {
@@ -60,14 +60,29 @@ impl Node {
         Ok(())
     }
 
-    fn hear_peer(&mut self, from: NodeId, message: ToPeer, payload: Bytes, now: Time) -> Result<()> {
+    fn hear_peer(
+        &mut self,
+        from: NodeId,
+        message: ToPeer,
+        payload: Bytes,
+        now: Time,
+    ) -> Result<()> {
         match message {
-            ToPeer::Fence(name, step) => self.fences.receive(from, name, step, payload, &mut self.store.shelf, now),
+            ToPeer::Fence(name, step) => {
+                self.fences
+                    .receive(from, name, step, payload, &mut self.store.table, now)
+            }
             ToPeer::Fetch(fetch) => self.store.serve(from, fetch, now),
             ToPeer::Fetched(id) => self.store.fetched(id, payload, &self.here.world),
-            ToPeer::Letter { rank, tag } => {
-                self.mail.arrive(from, super::Letter { from: rank, tag, data: payload }, self.settings.memory_limit)
-            }
+            ToPeer::Message { rank, tag } => self.mail.arrive(
+                from,
+                super::Message {
+                    from: rank,
+                    tag,
+                    data: payload,
+                },
+                self.settings.memory_limit,
+            ),
             ToPeer::Credit(weight) => {
                 self.mail.credit(from, weight);
                 Ok(())
@@ -77,30 +92,37 @@ impl Node {
 
     fn hear_hub(&mut self, message: ToNode, payload: Bytes, now: Time) -> Result<()> {
         match message {
-            ToNode::Welcome { on_failure, observing } => {
-                self.welcome(decode(&payload)?.0, on_failure, observing, now)?
-            }
-            ToNode::Located(node, card) => self.links.set_card(node, card, now),
+            ToNode::Welcome {
+                on_failure,
+                observing,
+            } => self.welcome(decode(&payload)?.0, on_failure, observing, now)?,
+            ToNode::Located(node, endpoints) => self.links.set_endpoints(node, endpoints, now),
             ToNode::Departed(node) if node != NodeId::HUB => {
                 self.links.forget(node);
                 self.store.departed(node);
                 self.mail.credit(node, usize::MAX);
             }
-            ToNode::Relay(node) if node != NodeId::HUB => self.links.relayed(node, &payload, now),
+            ToNode::Relay(node) if node != NodeId::HUB => {
+                self.links.handle_relayed(node, &payload, now)
+            }
             ToNode::Departed(_) | ToNode::Relay(_) => return Err(invalid("the hub is no node")),
             ToNode::Seek(asker, fetch) => self.store.serve(asker, fetch, now)?,
             ToNode::Fetched(id) => self.store.fetched(id, payload, &self.here.world)?,
-            ToNode::Answer(ticket, reply) => {
+            ToNode::Answer(request, reply) => {
                 if let Ok(Answer::Namespace(namespace)) = &reply {
                     self.learn(namespace)?;
                 }
-                self.answers.push_back((ticket, reply));
+                self.answers.push_back((request, reply));
             }
-            ToNode::Notify(notice) => self.notify(notice),
+            ToNode::Notify(notification) => self.notify(notification),
             ToNode::Survey => self.tell_hub(&ToHub::Joined(self.joined()), now),
-            ToNode::Rescue(name, participants) => self.fences.rescue(name, &participants, &self.here.world)?,
-            ToNode::Resolve(name) => self.fences.resolve(name, &mut self.store.shelf)?,
-            ToNode::End(status, message) => self.end(status, ErrorKind::Ended.because(one_line(&message)), true),
+            ToNode::Rescue(name, participants) => {
+                self.fences.rescue(name, &participants, &self.here.world)?
+            }
+            ToNode::Resolve(name) => self.fences.resolve(name, &mut self.store.table)?,
+            ToNode::End(status, message) => {
+                self.end(status, ErrorKind::Ended.because(one_line(&message)), true)
+            }
         }
         Ok(())
     }
@@ -109,8 +131,10 @@ impl Node {
     fn learn(&mut self, namespace: &Arc<Namespace>) -> Result<()> {
         const JOB_DATA_PER_RANK: usize = 64;
         if self.here.world.get(namespace.id).is_none() {
-            let encoded = crate::job::rope_length(&encode(namespace, Vec::new()));
-            self.store.shelf.charge(encoded + namespace.layout.size() as usize * JOB_DATA_PER_RANK)?;
+            let encoded = crate::util::chunks::total_length(&encode(namespace, Vec::new()));
+            self.store
+                .table
+                .charge(encoded + namespace.layout.size() as usize * JOB_DATA_PER_RANK)?;
         }
         self.here.world.insert(namespace.clone())
     }
@@ -129,7 +153,8 @@ impl Node {
         self.ranks.expect(namespace.ranks_on(self.here.node))?;
         self.here.namespace = namespace;
         self.settings.on_failure = on_failure;
-        self.timeline = observing.map(|hub_time| (hub_time.saturating_sub(now), Timeline::default()));
+        self.timeline =
+            observing.map(|hub_time| (hub_time.saturating_sub(now), Timeline::default()));
         self.phase = Phase::Idle;
         Ok(())
     }

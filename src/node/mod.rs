@@ -6,9 +6,9 @@
 mod calls;
 mod clients;
 mod environment;
-mod mail;
 mod messages;
-mod notices;
+mod messaging;
+mod notifications;
 mod ranks;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -18,22 +18,23 @@ use bytes::Bytes;
 
 use self::clients::Clients;
 pub use self::environment::is_stale_variable;
-pub use self::mail::Letter;
-use self::mail::Mail;
-use self::notices::Notices;
+use self::messaging::Mail;
+pub use self::messaging::Message;
+use self::notifications::Notifications;
 use self::ranks::Ranks;
+use crate::client::call::{Cleanup, Operation, Reply, RequestId};
+use crate::client::session::{Machine, NodeInfo};
+use crate::error::{Error, ErrorKind, Result};
 use crate::fence::{self, FenceId, FenceName, Fences, Waiting};
-use crate::job::call::{Cleanup, Operation, Reply, Ticket};
-use crate::job::error::{Error, ErrorKind, Result};
 use crate::job::participants::Participants;
-use crate::job::session::{Host, Surroundings};
-use crate::job::settings::{OnFailure, Path, Settings};
-use crate::job::time::{Time, earliest};
 use crate::job::world::{Namespace, World};
-use crate::job::{NodeId, Process, Rope};
-use crate::link::{Action, Card, Identity, Links};
+use crate::job::{NodeId, Process};
+use crate::link::{Action, Endpoints, Identity, Links};
 use crate::message::{Timeline, ToHub, ToPeer, encode};
+use crate::settings::{OnFailure, Path, Settings};
 use crate::store::{self, Store};
+use crate::util::chunks::Chunks;
+use crate::util::time::{Time, earliest};
 
 /// How many fences a timeline shows. Start-up is over long before.
 const MOST_SPANS: usize = 64;
@@ -63,7 +64,7 @@ pub enum Phase {
     Idle,
     /// Waits for [`Node::ucx_started`].
     StartingUcx,
-    /// Other nodes may have our card.
+    /// Other nodes may have our endpoints.
     Open,
     /// Waits for the hub to hang up.
     Leaving,
@@ -77,9 +78,9 @@ pub struct Node {
     /// Takes the events of link connections.
     pub links: Links,
     /// What its clients may know.
-    pub here: Surroundings,
+    pub here: NodeInfo,
     settings: Settings,
-    card: Card,
+    endpoints: Endpoints,
     phase: Phase,
     /// Why the job is over for us, once it is.
     ended: Option<Error>,
@@ -87,27 +88,33 @@ pub struct Node {
     store: Store,
     ranks: Ranks,
     clients: Clients,
-    notices: Notices,
+    notifications: Notifications,
     mail: Mail,
     cleanups: BTreeSet<Cleanup>,
     /// The hub's clock less ours, and what it will be told.
     timeline: Option<(Time, Timeline)>,
-    answers: VecDeque<(Ticket, Reply)>,
+    answers: VecDeque<(RequestId, Reply)>,
     events: VecDeque<NodeEvent>,
 }
 
 impl Node {
-    /// Begins to register with the hub. `card` is where we listen.
-    pub fn new(identity: Identity, hub: Card, card: Card, settings: Settings, now: Time) -> Self {
+    /// Begins to register with the hub. `endpoints` is where we listen.
+    pub fn new(
+        identity: Identity,
+        hub: Endpoints,
+        endpoints: Endpoints,
+        settings: Settings,
+        now: Time,
+    ) -> Self {
         let node = identity.node;
         let namespace = Arc::new(Namespace::unknown());
         let mut this = Self {
             links: Links::new(identity),
-            here: Surroundings {
+            here: NodeInfo {
                 node,
                 namespace,
                 world: World::default(),
-                host: Host::default(),
+                machine: Machine::default(),
                 bindings: BTreeMap::new(),
             },
             phase: Phase::Registering,
@@ -116,17 +123,17 @@ impl Node {
             store: Store::new(node, settings.memory_limit),
             ranks: Ranks::default(),
             clients: Clients::new(settings.layout_ranks),
-            notices: Notices::default(),
+            notifications: Notifications::default(),
             mail: Mail::default(),
             cleanups: BTreeSet::new(),
             timeline: None,
             answers: VecDeque::new(),
             events: VecDeque::new(),
-            card,
+            endpoints,
             settings,
         };
-        this.links.set_card(NodeId::HUB, hub, now);
-        this.tell_hub(&ToHub::Register(this.card.clone()), now);
+        this.links.set_endpoints(NodeId::HUB, hub, now);
+        this.tell_hub(&ToHub::Register(this.endpoints.clone()), now);
         this
     }
 
@@ -149,12 +156,17 @@ impl Node {
     pub fn ucx_started(&mut self, address: Result<Bytes>, now: Time) {
         match address {
             Ok(address) => {
-                self.card.ucx = Some(address.clone());
+                self.endpoints.ucx = Some(address.clone());
                 self.links.use_ucx(address);
             }
-            Err(error) => {
-                self.warn("ucx", format!("UCX did not start on {}, so TCP is used: {error}", self.name()), now)
-            }
+            Err(error) => self.warn(
+                "ucx",
+                format!(
+                    "UCX did not start on {}, so TCP is used: {error}",
+                    self.name()
+                ),
+                now,
+            ),
         }
         self.open(now);
     }
@@ -169,7 +181,11 @@ impl Node {
         if self.ended.is_none() {
             let message = format!("{}: {error}", self.name());
             self.tell_hub(&ToHub::Fail(message.clone()), now);
-            self.end(1, error.kind.because(message), self.links.route(NodeId::HUB).path.is_some());
+            self.end(
+                1,
+                error.kind.because(message),
+                self.links.route(NodeId::HUB).path.is_some(),
+            );
         }
     }
 
@@ -185,19 +201,26 @@ impl Node {
     }
 
     /// When [`Self::advance`] is next needed.
-    pub fn deadline(&self) -> Option<Time> {
-        let times = [self.links.deadline(), self.fences.deadline(), self.store.deadline(), self.ranks.deadline()];
+    pub fn poll_timeout(&self) -> Option<Time> {
+        let times = [
+            self.links.poll_timeout(),
+            self.fences.poll_timeout(),
+            self.store.poll_timeout(),
+            self.ranks.poll_timeout(),
+        ];
         earliest(times).filter(|_| self.phase != Phase::Finished)
     }
 
     /// The next piece of work for a transport.
-    pub fn next_action(&mut self) -> Option<Action> {
+    pub fn poll_action(&mut self) -> Option<Action> {
         // Other nodes first: they have further to go.
-        self.links.next_action().or_else(|| self.clients.actions.pop_front())
+        self.links
+            .poll_action()
+            .or_else(|| self.clients.actions.pop_front())
     }
 
     /// The next piece of news for the launcher.
-    pub fn next_event(&mut self) -> Option<NodeEvent> {
+    pub fn poll_event(&mut self) -> Option<NodeEvent> {
         self.events.pop_front()
     }
 
@@ -213,17 +236,17 @@ impl Node {
 
     /// Takes one step. Returns whether there may be another.
     fn step(&mut self, now: Time) -> Result<bool> {
-        if let Some(event) = self.links.next_event() {
+        if let Some(event) = self.links.poll_event() {
             self.link_event(event, now)?;
-        } else if let Some(output) = self.fences.next_output() {
+        } else if let Some(output) = self.fences.poll_output() {
             self.fence_output(output, now);
-        } else if let Some(output) = self.store.next_output() {
+        } else if let Some(output) = self.store.poll_output() {
             self.store_output(output, now);
-        } else if let Some((ticket, reply)) = self.answers.pop_front() {
-            self.deliver(ticket, reply, now);
-        } else if self.fences.deadline().is_some_and(|time| time <= now) {
-            self.fences.advance(&mut self.store.shelf, now)?;
-        } else if self.store.deadline().is_some_and(|time| time <= now) {
+        } else if let Some((request, reply)) = self.answers.pop_front() {
+            self.deliver(request, reply, now);
+        } else if self.fences.poll_timeout().is_some_and(|time| time <= now) {
+            self.fences.advance(&mut self.store.table, now)?;
+        } else if self.store.poll_timeout().is_some_and(|time| time <= now) {
             self.store.advance(now)?;
         } else if !self.tend_ranks(now) {
             self.links.advance(now);
@@ -234,17 +257,23 @@ impl Node {
 
     fn fence_output(&mut self, output: fence::Output, now: Time) {
         match output {
-            fence::Output::Send(node, name, step, data) => self.tell(node, &ToPeer::Fence(name, step), data, now),
+            fence::Output::Send(node, name, step, data) => {
+                self.tell(node, &ToPeer::Fence(name, step), data, now)
+            }
             fence::Output::Open(node) => self.links.open(node, now),
-            fence::Output::Answer(ticket, reply) => self.answers.push_back((ticket, reply)),
+            fence::Output::Answer(request, reply) => self.answers.push_back((request, reply)),
             fence::Output::Waiting(waiting) => self.tell_hub(&ToHub::Waiting(waiting), now),
             fence::Output::Resumed(name) => self.tell_hub(&ToHub::Resumed(name), now),
             fence::Output::Ready(name) => self.tell_hub(&ToHub::Ready(name), now),
             fence::Output::Finished(since) => {
-                if let Some((offset, timeline)) =
-                    self.timeline.as_mut().filter(|(_, timeline)| timeline.fences.len() < MOST_SPANS)
+                if let Some((offset, timeline)) = self
+                    .timeline
+                    .as_mut()
+                    .filter(|(_, timeline)| timeline.fences.len() < MOST_SPANS)
                 {
-                    timeline.fences.push((offset.saturating_add(since), offset.saturating_add(now)));
+                    timeline
+                        .fences
+                        .push((offset.saturating_add(since), offset.saturating_add(now)));
                 }
             }
         }
@@ -252,21 +281,32 @@ impl Node {
 
     fn store_output(&mut self, output: store::Output, now: Time) {
         match output {
-            store::Output::Answer(ticket, reply) => self.answers.push_back((ticket, reply)),
+            store::Output::Answer(request, reply) => self.answers.push_back((request, reply)),
             store::Output::Fetch(NodeId::HUB, fetch) => self.tell_hub(&ToHub::Fetch(fetch), now),
-            store::Output::Fetch(node, fetch) => self.tell(node, &ToPeer::Fetch(fetch), Vec::new(), now),
-            store::Output::Fetched(node, id, block) => self.tell(node, &ToPeer::Fetched(id), block, now),
-            store::Output::Waiting(owner, tickets) => {
+            store::Output::Fetch(node, fetch) => {
+                self.tell(node, &ToPeer::Fetch(fetch), Vec::new(), now)
+            }
+            store::Output::Fetched(node, id, block) => {
+                self.tell(node, &ToPeer::Fetched(id), block, now)
+            }
+            store::Output::Waiting(owner, requests) => {
                 // To the hub, this is a fence that only the owner has to enter.
                 let participants = Participants::of([owner]);
                 let name = FenceName {
                     id: FenceId::new(&Operation::Named("get", Bytes::new()), &participants),
                     generation: 0,
                 };
-                let entered = Participants::of(tickets.iter().filter_map(|ticket| self.caller(*ticket)));
-                let message = match tickets.is_empty() {
+                let entered =
+                    Participants::of(requests.iter().filter_map(|request| self.caller(*request)));
+                let message = match requests.is_empty() {
                     true => ToHub::Resumed(name),
-                    false => ToHub::Waiting(Waiting { name, participants, entered, is_start_up: true, is_get: true }),
+                    false => ToHub::Waiting(Waiting {
+                        name,
+                        participants,
+                        entered,
+                        is_start_up: true,
+                        is_get: true,
+                    }),
                 };
                 self.tell_hub(&message, now);
             }
@@ -275,9 +315,12 @@ impl Node {
 
     /// The first rank has joined, so this is a job that uses us.
     fn wake(&mut self, now: Time) {
-        let is_alone = self.here.namespace.nodes().len() == 1 && self.here.namespace.parent.is_none();
+        let is_alone =
+            self.here.namespace.nodes().len() == 1 && self.here.namespace.parent.is_none();
         match self.phase {
-            Phase::Idle if self.settings.transport == Path::Ucx && !is_alone => self.phase = Phase::StartingUcx,
+            Phase::Idle if self.settings.transport == Path::Ucx && !is_alone => {
+                self.phase = Phase::StartingUcx
+            }
             Phase::Idle => self.open(now),
             _ => {}
         }
@@ -285,7 +328,7 @@ impl Node {
 
     fn open(&mut self, now: Time) {
         self.phase = self.phase.max(Phase::Open);
-        self.tell_hub(&ToHub::Open(self.card.clone()), now);
+        self.tell_hub(&ToHub::Open(self.endpoints.clone()), now);
         // The first fence will need this link, and the ranks are still busy starting.
         let plan = fence::Plan::new(vec![self.here.namespace.nodes()], self.here.node);
         if let Some(parent) = plan.and_then(|plan| plan.parent()) {
@@ -295,9 +338,17 @@ impl Node {
 
     fn end(&mut self, status: i32, error: Error, hub_knows: bool) {
         if self.ended.is_none() {
-            self.events.push_back(NodeEvent::End { status, message: error.message.clone(), hub_knows });
-            self.answers
-                .extend(self.clients.aborting.drain(..).map(|ticket| (ticket, Ok(crate::job::call::Answer::Done))));
+            self.events.push_back(NodeEvent::End {
+                status,
+                message: error.message.clone(),
+                hub_knows,
+            });
+            self.answers.extend(
+                self.clients
+                    .aborting
+                    .drain(..)
+                    .map(|request| (request, Ok(crate::client::call::Answer::Done))),
+            );
             self.ended = Some(error);
         }
     }
@@ -312,12 +363,13 @@ impl Node {
         }
     }
 
-    fn tell(&mut self, node: NodeId, message: &ToPeer, payload: Rope, now: Time) {
+    fn tell(&mut self, node: NodeId, message: &ToPeer, payload: Chunks, now: Time) {
         self.links.send(node, encode(message, payload), now);
     }
 
     fn tell_hub(&mut self, message: &ToHub, now: Time) {
-        self.links.send(NodeId::HUB, encode(message, Vec::new()), now);
+        self.links
+            .send(NodeId::HUB, encode(message, Vec::new()), now);
     }
 
     fn name(&self) -> String {

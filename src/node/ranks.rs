@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::{Node, NodeEvent, Phase};
+use crate::client::call::{Answer, Operation, RequestId};
+use crate::error::{Error, Result, invalid};
 use crate::fence::FenceId;
-use crate::job::call::{Answer, Operation, Ticket};
-use crate::job::error::{Error, Result, invalid};
 use crate::job::participants::Participants;
-use crate::job::time::{Time, earliest};
-use crate::job::{Exit, NodeId, Rank, limits};
-use crate::message::{Fate, Stage, ToHub, encode};
+use crate::job::{Exit, NodeId, Rank};
+use crate::limits;
+use crate::message::{Stage, Termination, ToHub, encode};
+use crate::util::time::{Time, earliest};
 
 /// Ordinary exits are reported together, and usually only as the node leaves.
 const BATCH: Duration = Duration::from_millis(100);
@@ -32,7 +33,7 @@ pub struct Ranks {
     running: usize,
     /// Those whose binding is still to be heard of, and the joins that wait for that.
     unstarted: BTreeSet<Rank>,
-    held: Vec<Ticket>,
+    held: Vec<RequestId>,
     hold_until: Option<Time>,
     unreported: BTreeSet<Rank>,
     report_at: Option<Time>,
@@ -42,22 +43,31 @@ pub struct Ranks {
 
 impl Ranks {
     pub fn expect(&mut self, ranks: impl Iterator<Item = Rank>) -> Result<()> {
-        self.lives = ranks.take(limits::LOCAL_RANKS + 1).map(|rank| (rank, Life::default())).collect();
+        self.lives = ranks
+            .take(limits::LOCAL_RANKS + 1)
+            .map(|rank| (rank, Life::default()))
+            .collect();
         self.running = self.lives.len();
         limits::check("ranks on one node", self.running, limits::LOCAL_RANKS)?;
-        if self.lives.is_empty() { Err(invalid("the layout gives this node no rank")) } else { Ok(()) }
+        if self.lives.is_empty() {
+            Err(invalid("the layout gives this node no rank"))
+        } else {
+            Ok(())
+        }
     }
 
     pub fn count(&self) -> usize {
         self.lives.len()
     }
 
-    pub fn deadline(&self) -> Option<Time> {
+    pub fn poll_timeout(&self) -> Option<Time> {
         earliest([self.hold_until, self.report_at])
     }
 
     fn life(&mut self, rank: Rank) -> Result<&mut Life> {
-        self.lives.get_mut(&rank).ok_or_else(|| invalid(format!("rank {rank} does not run on this node")))
+        self.lives
+            .get_mut(&rank)
+            .ok_or_else(|| invalid(format!("rank {rank} does not run on this node")))
     }
 }
 
@@ -85,9 +95,18 @@ impl Node {
         let stage = life.stage;
         self.ranks.running -= 1;
         self.ranks.unstarted.remove(&rank);
-        self.set_gone(rank, true, stage == Stage::Joined || exit.failure().is_some(), now)?;
+        self.set_gone(
+            rank,
+            true,
+            stage == Stage::Joined || exit.failure().is_some(),
+            now,
+        )?;
         // Whoever waits for a rank that never joined keeps waiting, so that the hub can say why.
-        self.store.set_ended(self.process(rank), stage == Stage::Finalized || self.continues(), now)
+        self.store.set_ended(
+            self.process(rank),
+            stage == Stage::Finalized || self.continues(),
+            now,
+        )
     }
 
     /// Takes every rank that is still running to have exited.
@@ -99,7 +118,7 @@ impl Node {
         }
     }
 
-    pub(super) fn join(&mut self, rank: Rank, ticket: Ticket, now: Time) -> Result<()> {
+    pub(super) fn join(&mut self, rank: Rank, request: RequestId, now: Time) -> Result<()> {
         if let Some(error) = self.ranks.refusal.clone() {
             self.end(1, error.clone(), false);
             return Err(error);
@@ -112,11 +131,15 @@ impl Node {
         if life.is_gone {
             self.set_gone(rank, false, true, now)?;
         }
-        if let Some((offset, timeline)) = self.timeline.as_mut().filter(|(_, timeline)| timeline.fences.is_empty()) {
+        if let Some((offset, timeline)) = self
+            .timeline
+            .as_mut()
+            .filter(|(_, timeline)| timeline.fences.is_empty())
+        {
             timeline.last_join = Some((rank, offset.saturating_add(now)));
         }
         self.wake(now);
-        self.ranks.held.push(ticket);
+        self.ranks.held.push(request);
         self.ranks.hold_until.get_or_insert(now + STARTS_LIMIT);
         Ok(())
     }
@@ -134,27 +157,53 @@ impl Node {
     }
 
     pub(super) fn joined(&self) -> Participants {
-        let joined = self.ranks.lives.iter().filter(|(_, life)| life.stage != Stage::Expected);
+        let joined = self
+            .ranks
+            .lives
+            .iter()
+            .filter(|(_, life)| life.stage != Stage::Expected);
         Participants::of(joined.map(|(rank, _)| self.process(*rank)))
     }
 
-    /// Lets held joins go, and reports fates, when it is time. Returns whether it did.
+    /// Lets held joins go, and reports terminations, when it is time. Returns whether it did.
     pub(super) fn tend_ranks(&mut self, now: Time) -> bool {
         let all_started = self.ranks.unstarted.is_empty();
-        if self.ranks.hold_until.take_if(|limit| all_started || *limit <= now).is_some() {
+        if self
+            .ranks
+            .hold_until
+            .take_if(|limit| all_started || *limit <= now)
+            .is_some()
+        {
             self.ranks.unstarted.clear();
-            self.answers.extend(self.ranks.held.drain(..).map(|ticket| (ticket, Ok(Answer::Done))));
+            self.answers.extend(
+                self.ranks
+                    .held
+                    .drain(..)
+                    .map(|request| (request, Ok(Answer::Done))),
+            );
             return true;
         }
         let all_exited = self.ranks.running == 0;
-        if self.ranks.report_at.take_if(|time| all_exited || *time <= now).is_none() {
+        if self
+            .ranks
+            .report_at
+            .take_if(|time| all_exited || *time <= now)
+            .is_none()
+        {
             return false;
         }
-        let fate = |life: &Life| life.is_gone.then_some(Fate { stage: life.stage, exit: life.exit });
+        let termination = |life: &Life| {
+            life.is_gone.then_some(Termination {
+                stage: life.stage,
+                exit: life.exit,
+            })
+        };
         let ranks = std::mem::take(&mut self.ranks.unreported).into_iter();
-        let fates = ranks.map(|rank| (rank, self.ranks.lives.get(&rank).and_then(fate))).collect();
+        let terminations = ranks
+            .map(|rank| (rank, self.ranks.lives.get(&rank).and_then(termination)))
+            .collect();
         let progress = self.fences.take_progress();
-        self.tell_hub(&ToHub::Fates(fates, progress), now);
+        self.tell_hub(&ToHub::Terminations(terminations, progress), now);
         true
     }
 
@@ -162,30 +211,54 @@ impl Node {
     pub(super) fn tend_leave(&mut self, now: Time) -> bool {
         match self.phase {
             Phase::Finished => false,
-            Phase::Registering | Phase::Leaving if self.links.has_forgotten(NodeId::HUB) => self.done(),
+            Phase::Registering | Phase::Leaving if self.links.has_forgotten(NodeId::HUB) => {
+                self.done()
+            }
             Phase::Leaving => self.links.seems_gone(NodeId::HUB) && self.done(),
             Phase::Registering => false,
-            _ if self.ranks.running == 0 && (self.ended.is_some() || self.links.can_part()) => self.leave(now),
+            _ if self.ranks.running == 0
+                && (self.ended.is_some() || self.links.can_close_peer_links()) =>
+            {
+                self.leave(now)
+            }
             _ => false,
         }
     }
 
     fn leave(&mut self, now: Time) -> bool {
         let mut timeline = self.timeline.take().map(|(_, timeline)| timeline);
-        timeline.iter_mut().for_each(|timeline| timeline.links = self.links.usage().collect());
-        self.links.part();
-        while let Some(event) = self.links.next_event() {
+        timeline
+            .iter_mut()
+            .for_each(|timeline| timeline.links = self.links.usage().collect());
+        self.links.close_peer_links();
+        while let Some(event) = self.links.poll_event() {
             let _ = self.link_event(event, now);
         }
         // What a fence of the whole job has spread needs no keeping.
         let namespace = &self.here.namespace;
         let whole = FenceId::new(&Operation::Plain, &Participants::all(namespace));
         let is_only_namespace = self.here.world.iter().len() == 1 && namespace.parent.is_none();
-        let since = if is_only_namespace { self.fences.shared(whole) } else { 0 };
+        let since = if is_only_namespace {
+            self.fences.shared(whole)
+        } else {
+            0
+        };
         let is_wanted = self.ended.is_none() && (namespace.nodes().len() > 1 || !is_only_namespace);
-        let ranks = self.ranks.lives.keys().filter(|_| is_wanted).map(|rank| namespace.process(*rank));
-        let keys = self.store.shelf.changes(self.here.node, ranks, since).unwrap_or_default();
-        let message = ToHub::Leave { askers: self.store.take_askers(), timeline };
+        let ranks = self
+            .ranks
+            .lives
+            .keys()
+            .filter(|_| is_wanted)
+            .map(|rank| namespace.process(*rank));
+        let keys = self
+            .store
+            .table
+            .changes(self.here.node, ranks, since)
+            .unwrap_or_default();
+        let message = ToHub::Leave {
+            askers: self.store.take_askers(),
+            timeline,
+        };
         self.links.send(NodeId::HUB, encode(&message, keys), now);
         self.phase = Phase::Leaving;
         true
@@ -202,7 +275,10 @@ impl Node {
         self.ranks.life(rank)?.is_gone = is_gone;
         self.fences.set_dead(self.process(rank), is_gone);
         self.ranks.unreported.insert(rank);
-        self.ranks.report_at = earliest([self.ranks.report_at, Some(if urgent { now } else { now + BATCH })]);
+        self.ranks.report_at = earliest([
+            self.ranks.report_at,
+            Some(if urgent { now } else { now + BATCH }),
+        ]);
         Ok(())
     }
 }

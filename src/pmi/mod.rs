@@ -11,13 +11,15 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 
 use self::wire::{Decoder, Dialect, Message};
-use crate::job::call::{
-    Answer, Call, Collect, Entry, Fence, Get, Operation, Owner, Question, Reply, Scope, Spawn, Wait,
+use crate::client::call::{
+    Answer, Call, Collect, Fence, Get, KeyValue, Operation, Owner, Question, Reply, Scope, Spawn,
+    Wait,
 };
-use crate::job::error::{Error, ErrorKind, Result, invalid};
+use crate::client::session::{Effect, NodeInfo};
+use crate::error::{Error, ErrorKind, Result, invalid};
+use crate::job::Rank;
 use crate::job::participants::Participants;
-use crate::job::session::{Effect, Surroundings};
-use crate::job::{Rank, limits};
+use crate::limits;
 use crate::pmix::value::Value;
 
 /// Clients size their buffers by these, and older ones cannot read a longer line.
@@ -71,7 +73,12 @@ impl Session {
     }
 
     /// Takes bytes from the client. After an error the connection is of no more use.
-    pub fn receive(&mut self, mut bytes: &[u8], here: &Surroundings, effects: &mut Vec<Effect>) -> Result<()> {
+    pub fn receive(
+        &mut self,
+        mut bytes: &[u8],
+        here: &NodeInfo,
+        effects: &mut Vec<Effect>,
+    ) -> Result<()> {
         while let Some(request) = self.decoder.next(&mut bytes)? {
             tracing::trace!(rank = self.rank, command = request.command(), "PMI request");
             limits::check("unanswered requests", self.pending.len(), limits::PENDING)?;
@@ -83,25 +90,38 @@ impl Session {
     }
 
     /// Takes the node's answer to a call.
-    pub fn answer(&mut self, tag: u32, answer: Reply, here: &Surroundings, effects: &mut Vec<Effect>) {
-        let Some(Pending { reply, then }) = self.pending.remove(&tag) else { return };
-        let text = |entry: Option<&Entry>| entry.and_then(|entry| Value(entry.value.clone()).as_bytes());
+    pub fn answer(&mut self, tag: u32, answer: Reply, here: &NodeInfo, effects: &mut Vec<Effect>) {
+        let Some(Pending { reply, then }) = self.pending.remove(&tag) else {
+            return;
+        };
+        let text = |entry: Option<&KeyValue>| {
+            entry.and_then(|entry| Value(entry.value.clone()).as_bytes())
+        };
         let value = match &answer {
             Ok(Answer::Values { entries, .. }) => text(entries.first()),
             Ok(Answer::Names(names)) => text(names.first().map(|name| &name.entry)),
             _ => None,
         };
         let reply = match (then, answer) {
-            (Then::Value, Ok(_) | Err(Error { kind: ErrorKind::NotFound, .. })) => found(reply, value),
+            (
+                Then::Value,
+                Ok(_)
+                | Err(Error {
+                    kind: ErrorKind::NotFound,
+                    ..
+                }),
+            ) => found(reply, value),
             (_, Err(error)) => failed(reply, &error),
             (Then::Ring { round, step }, Ok(_)) => {
                 let sides = ["ring-left", "ring-right"];
-                let reply = step
-                    .checked_sub(1)
-                    .into_iter()
-                    .fold(reply, |reply, side| reply.with(sides[side], value.clone().unwrap_or_default()));
+                let reply = step.checked_sub(1).into_iter().fold(reply, |reply, side| {
+                    reply.with(sides[side], value.clone().unwrap_or_default())
+                });
                 let size = here.namespace.layout.size();
-                let Some(neighbour) = [self.rank + size - 1, self.rank + 1].get(step).map(|rank| rank % size) else {
+                let Some(neighbour) = [self.rank + size - 1, self.rank + 1]
+                    .get(step)
+                    .map(|rank| rank % size)
+                else {
                     return send(reply, effects);
                 };
                 // Our left is what that neighbour offers to its right.
@@ -110,12 +130,23 @@ impl Session {
                     ring_key(round, sides[1 - step]),
                     Wait::Briefly,
                 );
-                return self.call(get, reply, Then::Ring { round, step: step + 1 }, effects);
+                return self.call(
+                    get,
+                    reply,
+                    Then::Ring {
+                        round,
+                        step: step + 1,
+                    },
+                    effects,
+                );
             }
             // libpmi2 and MPICH look for a port under different names.
             (_, Ok(Answer::Names(_))) if reply.dialect == Dialect::Two => {
                 let port = value.unwrap_or_default();
-                reply.with("found", "TRUE").with("value", &port).with("port", &port)
+                reply
+                    .with("found", "TRUE")
+                    .with("value", &port)
+                    .with("port", &port)
             }
             (_, Ok(Answer::Names(_))) => reply.with("port", value.unwrap_or_default()),
             (_, Ok(Answer::Namespace(spawned))) => reply.with("jobid", &spawned.name),
@@ -130,40 +161,84 @@ impl Session {
         effects.push(Effect::Call(self.last_tag, call));
     }
 
-    fn request(&mut self, request: &Message, here: &Surroundings, effects: &mut Vec<Effect>) -> Result<()> {
+    fn request(
+        &mut self,
+        request: &Message,
+        here: &NodeInfo,
+        effects: &mut Vec<Effect>,
+    ) -> Result<()> {
         let (mut reply, mut then) = (reply_to(request), Then::Nothing);
         let namespace = &here.namespace;
-        let name = || request.require(if request.dialect == Dialect::One { "service" } else { "name" });
+        let name = || {
+            request.require(if request.dialect == Dialect::One {
+                "service"
+            } else {
+                "name"
+            })
+        };
         let call = match request.command() {
             "init" => {
                 // 1.2 adds barriers over subsets.
-                let (version, subversion) = match (request.number("pmi_version"), request.number("pmi_subversion")) {
+                let (version, subversion) = match (
+                    request.number("pmi_version"),
+                    request.number("pmi_subversion"),
+                ) {
                     (Some(1), Some(2..)) => ("1", "2"),
                     (Some(1), _) => ("1", "1"),
                     _ => ("2", "0"),
                 };
-                reply = reply.with("pmi_version", version).with("pmi_subversion", subversion);
+                reply = reply
+                    .with("pmi_version", version)
+                    .with("pmi_subversion", subversion);
                 Call::Join(self.rank)
             }
             "finalize" => Call::Finalize,
             "abort" => {
                 let status = request.number("exitcode").unwrap_or(1) as i32;
-                let message = request.get("message").or(request.get("msg")).cloned().unwrap_or_default();
-                effects
-                    .push(Effect::Call(0, Call::Abort { status, message: String::from_utf8_lossy(&message).into() }));
+                let message = request
+                    .get("message")
+                    .or(request.get("msg"))
+                    .cloned()
+                    .unwrap_or_default();
+                effects.push(Effect::Call(
+                    0,
+                    Call::Abort {
+                        status,
+                        message: String::from_utf8_lossy(&message).into(),
+                    },
+                ));
                 return Ok(());
             }
-            "put" | "kvs-put" => write(Scope::Global, request.require("key")?, &request.require("value")?),
-            "info-putnodeattr" => write(Scope::Local, node_key(&request.require("key")?), &request.require("value")?),
+            "put" | "kvs-put" => write(
+                Scope::Global,
+                request.require("key")?,
+                &request.require("value")?,
+            ),
+            "info-putnodeattr" => write(
+                Scope::Local,
+                node_key(&request.require("key")?),
+                &request.require("value")?,
+            ),
             "info-getnodeattr" => {
-                let waits = request.get("wait").is_some_and(|wait| wait.eq_ignore_ascii_case(b"true"));
+                let waits = request
+                    .get("wait")
+                    .is_some_and(|wait| wait.eq_ignore_ascii_case(b"true"));
                 then = Then::Value;
-                read(Owner::Neighbour, node_key(&request.require("key")?), if waits { Wait::Forever } else { Wait::No })
+                read(
+                    Owner::Neighbour,
+                    node_key(&request.require("key")?),
+                    if waits { Wait::Forever } else { Wait::No },
+                )
             }
             "get" | "kvs-get" | "info-getjobattr" => {
                 let key = request.require("key")?;
-                let job = request.get("kvsname").or(request.get("jobid")).map(|job| String::from_utf8_lossy(job));
-                let job = job.and_then(|job| here.world.named(&job)).unwrap_or(namespace);
+                let job = request
+                    .get("kvsname")
+                    .or(request.get("jobid"))
+                    .map(|job| String::from_utf8_lossy(job));
+                let job = job
+                    .and_then(|job| here.world.named(&job))
+                    .unwrap_or(namespace);
                 if let Some(value) = attribute(&key, here) {
                     send(found(reply, Some(value)), effects);
                     return Ok(());
@@ -175,25 +250,53 @@ impl Session {
                 Some(group) => {
                     let (participants, tag) = self.group(group, here)?;
                     reply = reply.with("tag", &tag);
-                    fence(Operation::Named("barrier", tag), participants, Collect::Always)
+                    fence(
+                        Operation::Named("barrier", tag),
+                        participants,
+                        Collect::Always,
+                    )
                 }
-                None => fence(Operation::Plain, Participants::all(namespace), Collect::Always),
+                None => fence(
+                    Operation::Plain,
+                    Participants::all(namespace),
+                    Collect::Always,
+                ),
             },
             "ring" => {
                 self.rings += 1;
                 for side in ["ring-left", "ring-right"] {
                     effects.push(Effect::Call(
                         0,
-                        write(Scope::Global, ring_key(self.rings, side), &request.require(side)?),
+                        write(
+                            Scope::Global,
+                            ring_key(self.rings, side),
+                            &request.require(side)?,
+                        ),
                     ));
                 }
-                (reply, then) =
-                    (reply.with("ring-count", self.rank.to_string()), Then::Ring { round: self.rings, step: 0 });
-                fence(Operation::Named("ring", Bytes::new()), Participants::all(namespace), Collect::No)
+                (reply, then) = (
+                    reply.with("ring-count", self.rank.to_string()),
+                    Then::Ring {
+                        round: self.rings,
+                        step: 0,
+                    },
+                );
+                fence(
+                    Operation::Named("ring", Bytes::new()),
+                    Participants::all(namespace),
+                    Collect::No,
+                )
             }
             "publish_name" | "name-publish" => {
-                let entry = Entry { key: name()?, value: Value::string(request.require("port")?).0 };
-                Call::Ask(Question::Publish { entries: vec![entry], once: false })
+                let entry = KeyValue {
+                    key: name()?,
+                    value: Value::string(request.require("port")?).0,
+                };
+                Call::Ask(Question::Publish {
+                    entries: vec![entry],
+                    once: false,
+                    exchange: false,
+                })
             }
             "unpublish_name" | "name-unpublish" => Call::Ask(Question::Unpublish(vec![name()?])),
             "lookup_name" | "name-lookup" => Call::Ask(Question::Lookup(vec![name()?], Wait::No)),
@@ -216,13 +319,19 @@ impl Session {
     }
 
     /// Answers the commands that only ask about the job.
-    fn describe(&self, command: &str, reply: Message, here: &Surroundings) -> Result<Message> {
+    fn describe(&self, command: &str, reply: Message, here: &NodeInfo) -> Result<Message> {
         let namespace = &here.namespace;
         let program = namespace.layout.program_of(self.rank).0.to_string();
         Ok(match command {
             "get_maxes" => {
-                let maxes = [("kvsname_max", LONGEST_NAME), ("keylen_max", LONGEST_KEY), ("vallen_max", LONGEST_VALUE)];
-                maxes.into_iter().fold(reply, |reply, (key, most)| reply.with(key, most.to_string()))
+                let maxes = [
+                    ("kvsname_max", LONGEST_NAME),
+                    ("keylen_max", LONGEST_KEY),
+                    ("vallen_max", LONGEST_VALUE),
+                ];
+                maxes.into_iter().fold(reply, |reply, (key, most)| {
+                    reply.with(key, most.to_string())
+                })
             }
             "get_universe_size" => reply.with("size", namespace.universe.to_string()),
             "get_appnum" => reply.with("appnum", program),
@@ -230,17 +339,24 @@ impl Session {
             "job-getid" => reply.with("jobid", &namespace.name),
             "job-disconnect" => reply,
             "fullinit" => {
-                let reply = reply.with("pmi-version", "2").with("pmi-subversion", "0").with("appnum", program);
-                let reply = reply.with("rank", self.rank.to_string()).with("size", namespace.layout.size().to_string());
+                let reply = reply
+                    .with("pmi-version", "2")
+                    .with("pmi-subversion", "0")
+                    .with("appnum", program);
+                let reply = reply
+                    .with("rank", self.rank.to_string())
+                    .with("size", namespace.layout.size().to_string());
                 let reply = reply.with("debugged", "FALSE").with("pmiverbose", "FALSE");
-                namespace.parent.iter().fold(reply, |reply, (parent, _)| reply.with("spawner-jobid", parent))
+                namespace.parent.iter().fold(reply, |reply, (parent, _)| {
+                    reply.with("spawner-jobid", parent)
+                })
             }
             _ => return Err(ErrorKind::Unsupported.because("the command is not served")),
         })
     }
 
     /// Reads `WORLD:tag`, `NODE:tag` or `0,2,4:tag`.
-    fn group(&self, group: &Bytes, here: &Surroundings) -> Result<(Participants, Bytes)> {
+    fn group(&self, group: &Bytes, here: &NodeInfo) -> Result<(Participants, Bytes)> {
         let text = String::from_utf8_lossy(group);
         let (members, tag) = text.split_once(':').unwrap_or((&text, "0"));
         let ranks: Vec<Rank> = match members {
@@ -251,14 +367,21 @@ impl Session {
                 .map(|rank| rank.parse().map_err(|_| invalid("a malformed group")))
                 .collect::<Result<_>>()?,
         };
-        Ok((Participants::of(ranks.into_iter().map(|rank| here.namespace.process(rank))), tag.to_owned().into()))
+        Ok((
+            Participants::of(ranks.into_iter().map(|rank| here.namespace.process(rank))),
+            tag.to_owned().into(),
+        ))
     }
 
     /// Returns the spawn once its last message is in. Only that one is answered.
     fn gather_spawn(&mut self, request: &Message) -> Result<Option<Spawn>> {
         let mut spawn = std::mem::take(&mut self.spawn);
         let bytes = std::mem::take(&mut self.spawn_bytes)
-            + request.fields.iter().map(|(_, value)| 64 + value.len()).sum::<usize>();
+            + request
+                .fields
+                .iter()
+                .map(|(_, value)| 64 + value.len())
+                .sum::<usize>();
         limits::check("bytes in a spawn", bytes, limits::VALUE)?;
         spawn::extend(&mut spawn, request)?;
         if request.number("spawnssofar") >= request.number("totspawns") {
@@ -270,29 +393,50 @@ impl Session {
 }
 
 /// The keys that the launcher provides.
-fn attribute(key: &[u8], here: &Surroundings) -> Option<Bytes> {
+fn attribute(key: &[u8], here: &NodeInfo) -> Option<Bytes> {
     let namespace = &here.namespace;
     match key {
         // Without a mapping, MPICH finds its neighbours by host name.
-        b"PMI_process_mapping" => {
-            Some(namespace.layout.process_mapping()).filter(|mapping| mapping.len() < LONGEST_VALUE).map(Bytes::from)
-        }
-        b"PMI_hwloc_xmlfile" => here.host.topology_file.clone().map(Bytes::from),
+        b"PMI_process_mapping" => Some(namespace.layout.process_mapping())
+            .filter(|mapping| mapping.len() < LONGEST_VALUE)
+            .map(Bytes::from),
+        b"PMI_hwloc_xmlfile" => here.machine.topology_file.clone().map(Bytes::from),
         b"universeSize" => Some(namespace.universe.to_string().into()),
-        _ => namespace.preset.iter().find(|(name, _)| name == key).map(|(_, value)| value.clone()),
+        _ => namespace
+            .preset
+            .iter()
+            .find(|(name, _)| name == key)
+            .map(|(_, value)| value.clone()),
     }
 }
 
 fn write(scope: Scope, key: Bytes, value: &[u8]) -> Call {
-    Call::Commit(vec![(scope, Entry { key, value: Value::string(value).0 })])
+    Call::Commit(vec![(
+        scope,
+        KeyValue {
+            key,
+            value: Value::string(value).0,
+        },
+    )])
 }
 
 fn read(owner: Owner, key: Bytes, wait: Wait) -> Call {
-    Call::Get(Get { owner, key: Some(key), wait, refresh: false, others_since: None })
+    Call::Get(Get {
+        owner,
+        key: Some(key),
+        wait,
+        refresh: false,
+        others_since: None,
+    })
 }
 
 fn fence(operation: Operation, participants: Participants, collect: Collect) -> Call {
-    Call::Fence(Fence { operation, participants, collect, timeout: None })
+    Call::Fence(Fence {
+        operation,
+        participants,
+        collect,
+        timeout: None,
+    })
 }
 
 fn node_key(key: &[u8]) -> Bytes {
@@ -316,7 +460,10 @@ fn reply_to(request: &Message) -> Message {
         },
     };
     let reply = Message::new(request.dialect, &command).with("rc", "0");
-    request.get("thrid").into_iter().fold(reply, |reply, thread| reply.with("thrid", thread))
+    request
+        .get("thrid")
+        .into_iter()
+        .fold(reply, |reply, thread| reply.with("thrid", thread))
 }
 
 fn found(reply: Message, value: Option<Bytes>) -> Message {

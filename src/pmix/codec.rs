@@ -5,8 +5,9 @@
 
 use bytes::{Buf, Bytes};
 
-use crate::job::error::{Error, Result, invalid};
-use crate::job::{Rank, Rope, RopeBuilder, rope_length};
+use crate::error::{Error, Result, invalid};
+use crate::job::Rank;
+use crate::util::chunks::{Chunks, ChunksBuilder, total_length};
 
 /// How a client writes integers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,20 +30,53 @@ pub struct Integer {
 }
 
 impl Integer {
-    pub const U16: Self = Self { width: 2, signed: false, tag: None, always_tagged: false };
-    pub const U32: Self = Self { width: 4, ..Self::U16 };
-    pub const U64: Self = Self { width: 8, ..Self::U16 };
-    pub const I16: Self = Self { signed: true, ..Self::U16 };
-    pub const I32: Self = Self { signed: true, ..Self::U32 };
-    pub const I64: Self = Self { signed: true, ..Self::U64 };
-    pub const SIZE: Self = Self { tag: Some(15), ..Self::U64 };
-    pub const INT: Self = Self { tag: Some(9), ..Self::I32 };
-    pub const UNSIGNED: Self = Self { tag: Some(14), ..Self::U32 };
-    pub const PID: Self = Self { always_tagged: true, ..Self::UNSIGNED };
+    pub const U16: Self = Self {
+        width: 2,
+        signed: false,
+        tag: None,
+        always_tagged: false,
+    };
+    pub const U32: Self = Self {
+        width: 4,
+        ..Self::U16
+    };
+    pub const U64: Self = Self {
+        width: 8,
+        ..Self::U16
+    };
+    pub const I16: Self = Self {
+        signed: true,
+        ..Self::U16
+    };
+    pub const I32: Self = Self {
+        signed: true,
+        ..Self::U32
+    };
+    pub const I64: Self = Self {
+        signed: true,
+        ..Self::U64
+    };
+    pub const SIZE: Self = Self {
+        tag: Some(15),
+        ..Self::U64
+    };
+    pub const INT: Self = Self {
+        tag: Some(9),
+        ..Self::I32
+    };
+    pub const UNSIGNED: Self = Self {
+        tag: Some(14),
+        ..Self::U32
+    };
+    pub const PID: Self = Self {
+        always_tagged: true,
+        ..Self::UNSIGNED
+    };
 
     /// The tag to write before one or more of them.
     pub fn tag(self, encoding: Encoding) -> Option<u16> {
-        self.tag.filter(|_| self.always_tagged || encoding == Encoding::V3)
+        self.tag
+            .filter(|_| self.always_tagged || encoding == Encoding::V3)
     }
 
     /// The same, without a tag.
@@ -68,7 +102,11 @@ impl Reader {
     }
 
     pub fn raw(&mut self, length: usize) -> Result<Bytes> {
-        if length <= self.rest.len() { Ok(self.rest.split_to(length)) } else { Err(cut_short()) }
+        if length <= self.rest.len() {
+            Ok(self.rest.split_to(length))
+        } else {
+            Err(cut_short())
+        }
     }
 
     /// Unsigned values above `i64::MAX` wrap, and come back whole when written.
@@ -76,7 +114,9 @@ impl Reader {
         if let Some(tag) = kind.tag(self.encoding)
             && self.integer(Integer::U16)? != i64::from(tag)
         {
-            return Err(invalid("the client's integers have another width than ours"));
+            return Err(invalid(
+                "the client's integers have another width than ours",
+            ));
         }
         if self.encoding == Encoding::V3 {
             let value = if kind.signed {
@@ -95,12 +135,19 @@ impl Reader {
                 break;
             }
         }
-        Ok(if kind.signed { (value >> 1) as i64 ^ -((value & 1) as i64) } else { value as i64 })
+        Ok(if kind.signed {
+            (value >> 1) as i64 ^ -((value & 1) as i64)
+        } else {
+            value as i64
+        })
     }
 
     /// A number of things that follow, each of at least one byte.
     pub fn count(&mut self, kind: Integer) -> Result<usize> {
-        usize::try_from(self.integer(kind)?).ok().filter(|count| *count <= self.rest.len()).ok_or_else(cut_short)
+        usize::try_from(self.integer(kind)?)
+            .ok()
+            .filter(|count| *count <= self.rest.len())
+            .ok_or_else(cut_short)
     }
 
     /// Without its NUL. `None` for a null pointer.
@@ -129,23 +176,38 @@ impl Reader {
 
     /// A namespace's name and a rank.
     pub fn process(&mut self) -> Result<(String, Rank)> {
-        Ok((String::from_utf8_lossy(&self.string()?).into_owned(), self.rank()?))
+        Ok((
+            String::from_utf8_lossy(&self.string()?).into_owned(),
+            self.rank()?,
+        ))
     }
 
     /// Passes the count of an item of one element.
     pub fn item(&mut self) -> Result<&mut Self> {
-        if self.integer(Integer::I32)? == 1 { Ok(self) } else { Err(invalid("expected a single element")) }
+        if self.integer(Integer::I32)? == 1 {
+            Ok(self)
+        } else {
+            Err(invalid("expected a single element"))
+        }
     }
 
     /// `count` elements.
-    pub fn repeat<T>(&mut self, count: usize, mut element: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
-        crate::job::limits::check("elements in a list", count, crate::job::limits::LIST)?;
+    pub fn repeat<T>(
+        &mut self,
+        count: usize,
+        mut element: impl FnMut(&mut Self) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        crate::limits::check("elements in a list", count, crate::limits::LIST)?;
         (0..count).map(|_| element(self)).collect()
     }
 
     /// A size as one item and, unless it is zero, that many elements as another.
     pub fn list<T>(&mut self, element: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
-        let count = if self.item()?.count(Integer::SIZE)? == 0 { 0 } else { self.count(Integer::I32)? };
+        let count = if self.item()?.count(Integer::SIZE)? == 0 {
+            0
+        } else {
+            self.count(Integer::I32)?
+        };
         self.repeat(count, element)
     }
 }
@@ -158,21 +220,25 @@ fn cut_short() -> Error {
 #[derive(Debug)]
 pub struct Writer {
     pub encoding: Encoding,
-    bytes: RopeBuilder,
+    bytes: ChunksBuilder,
 }
 
 impl Writer {
     pub fn new(encoding: Encoding) -> Self {
-        Self { encoding, bytes: RopeBuilder::default() }
+        Self {
+            encoding,
+            bytes: ChunksBuilder::default(),
+        }
     }
 
-    pub fn finish(mut self) -> Rope {
+    pub fn finish(mut self) -> Chunks {
         self.bytes.take()
     }
 
     /// The same in one piece.
     pub fn into_bytes(self) -> Bytes {
-        <[_; 1]>::try_from(self.finish()).map_or_else(|rope| rope.concat().into(), |[whole]| whole)
+        <[_; 1]>::try_from(self.finish())
+            .map_or_else(|chunks| chunks.concat().into(), |[whole]| whole)
     }
 
     pub fn byte(&mut self, byte: u8) -> &mut Self {
@@ -196,7 +262,11 @@ impl Writer {
         if self.encoding == Encoding::V3 {
             return self.copy(&value.to_be_bytes()[8 - kind.width..]);
         }
-        let mut value = if kind.signed { (value << 1) ^ (value >> 63) } else { value } as u64;
+        let mut value = if kind.signed {
+            (value << 1) ^ (value >> 63)
+        } else {
+            value
+        } as u64;
         for _ in 0..8 {
             if value < 0x80 {
                 break;
@@ -220,7 +290,9 @@ impl Writer {
     }
 
     pub fn string(&mut self, string: impl AsRef<[u8]>) -> &mut Self {
-        self.integer(Integer::I32, string.as_ref().len() as i64 + 1).copy(string.as_ref()).byte(0)
+        self.integer(Integer::I32, string.as_ref().len() as i64 + 1)
+            .copy(string.as_ref())
+            .byte(0)
     }
 
     pub fn process(&mut self, namespace: &str, rank: Rank) -> &mut Self {
@@ -237,7 +309,9 @@ impl Writer {
         let mut inner = Self::new(self.encoding);
         body(&mut inner);
         let inner = inner.finish();
-        inner.iter().fold(self.size(rope_length(&inner)), Self::raw)
+        inner
+            .iter()
+            .fold(self.size(total_length(&inner)), Self::raw)
     }
 
     /// The counterpart of [`Reader::list`].
@@ -260,7 +334,10 @@ mod tests {
         let wire = b"\x02\x03\x02\x01\x02\x06ab\x00\xfe\xff\xff\xff\x0f";
         let mut reader = Reader::new(Bytes::from_static(wire), Encoding::V41);
         assert_eq!(reader.item().unwrap().byte(), Ok(3));
-        assert_eq!(reader.list(Reader::process), Ok(vec![("ab".into(), u32::MAX - 1)]));
+        assert_eq!(
+            reader.list(Reader::process),
+            Ok(vec![("ab".into(), u32::MAX - 1)])
+        );
     }
 
     #[test]

@@ -20,10 +20,12 @@ use self::codec::{Encoding, Reader, Writer};
 pub use self::job_data::JobData;
 use self::replies::Pending;
 pub use self::replies::death_notice;
-use crate::job::call::Call;
-use crate::job::error::{ErrorKind, Result, invalid};
-use crate::job::session::{Effect, Surroundings};
-use crate::job::{NamespaceId, Process, Rank, fill, limits, rope_length};
+use crate::client::call::Call;
+use crate::client::session::{Effect, NodeInfo};
+use crate::error::{ErrorKind, Result, invalid};
+use crate::job::{NamespaceId, Process, Rank};
+use crate::limits;
+use crate::util::chunks::{fill, total_length};
 
 /// The version that we claim. Clients only use it to leave out what an old server lacks.
 pub const SERVER_VERSION: &str = "5.0.8";
@@ -40,7 +42,7 @@ const HELLO_TAG: u32 = u32::MAX;
 /// What a session works with while it handles one message.
 pub struct Context<'a> {
     /// The node's knowledge.
-    pub here: &'a Surroundings,
+    pub here: &'a NodeInfo,
     /// Shared by all its sessions.
     pub job_data: &'a mut JobData,
     /// Where calls and replies go.
@@ -92,8 +94,16 @@ impl Session {
             // Only the hello's header is in the host's byte order.
             let word = |at: usize| [0, 1, 2, 3].map(|index| self.header[at + index]);
             let (tag, length, longest) = match self.rank {
-                None => (u32::from_ne_bytes(word(4)), u32::from_ne_bytes(word(8)) as usize, LONGEST_HELLO),
-                Some(_) => (u32::from_be_bytes(word(4)), u32::from_be_bytes(word(8)) as usize, limits::MESSAGE),
+                None => (
+                    u32::from_ne_bytes(word(4)),
+                    u32::from_ne_bytes(word(8)) as usize,
+                    LONGEST_HELLO,
+                ),
+                Some(_) => (
+                    u32::from_be_bytes(word(4)),
+                    u32::from_be_bytes(word(8)) as usize,
+                    limits::MESSAGE,
+                ),
             };
             if self.rank.is_none() != (tag == HELLO_TAG) {
                 return Err(invalid("it does not speak PMIx"));
@@ -124,7 +134,11 @@ impl Session {
     /// The credential in a hello is only the client's word. The kernel has vouched for it already.
     fn hello(&mut self, body: &Bytes, context: &mut Context<'_>) -> Result<()> {
         fn text(reader: &mut Reader) -> Result<String> {
-            let length = reader.rest.iter().position(|byte| *byte == 0).unwrap_or(reader.rest.len());
+            let length = reader
+                .rest
+                .iter()
+                .position(|byte| *byte == 0)
+                .unwrap_or(reader.rest.len());
             Ok(String::from_utf8_lossy(&reader.raw(length + 1)?[..length]).into_owned())
         }
         let mut reader = Reader::new(body.clone(), Encoding::V3);
@@ -140,42 +154,71 @@ impl Session {
             }
             let rank = reader.rank()?;
             let version = text(&mut reader)?;
-            let mut numbers = version.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
+            let mut numbers = version
+                .split(|c: char| !c.is_ascii_digit())
+                .map(|number| number.parse().unwrap_or(0));
             self.version = [(); 3].map(|()| numbers.next().unwrap_or(0));
             self.encoding = match (text(&mut reader)?.as_str(), reader.byte()?) {
                 ("v3", 1) => Encoding::V3,
                 ("v41", 1) => Encoding::V41,
                 (other, _) => {
-                    return Err(ErrorKind::Unsupported
-                        .because(format!("its libpmix {version} wants encoding {other}, or type tags")));
+                    return Err(ErrorKind::Unsupported.because(format!(
+                        "its libpmix {version} wants encoding {other}, or type tags"
+                    )));
                 }
             };
             Ok(rank)
         };
-        let rank = read().inspect_err(|error| context.effects.push(replies::greeting(Some(error))))?;
+        let rank =
+            read().inspect_err(|error| context.effects.push(replies::greeting(Some(error))))?;
         self.rank = Some(rank);
         self.call(HELLO_TAG, Call::Join(rank), (Pending::Hello, 0), context)
     }
 
-    fn call(&mut self, tag: u32, call: Call, pending: (Pending, usize), context: &mut Context<'_>) -> Result<()> {
+    fn call(
+        &mut self,
+        tag: u32,
+        call: Call,
+        pending: (Pending, usize),
+        context: &mut Context<'_>,
+    ) -> Result<()> {
         limits::check("unanswered requests", self.pending.len(), limits::PENDING)?;
         self.kept += pending.1;
-        self.kept -= self.pending.insert(tag, pending).map_or(0, |(_, size)| size);
+        self.kept -= self
+            .pending
+            .insert(tag, pending)
+            .map_or(0, |(_, size)| size);
         context.effects.push(Effect::Call(tag, call));
         Ok(())
     }
 
-    fn write(&self, tag: u32, effects: &mut Vec<Effect>, body: impl FnOnce(&mut Writer) -> &mut Writer) {
+    fn write(
+        &self,
+        tag: u32,
+        effects: &mut Vec<Effect>,
+        body: impl FnOnce(&mut Writer) -> &mut Writer,
+    ) {
         let mut writer = Writer::new(self.encoding);
         body(&mut writer);
         let mut message = writer.finish();
         let mut header = Vec::with_capacity(HEADER);
-        [0, tag, rope_length(&message) as u32, 0].into_iter().for_each(|word| header.put_u32(word));
+        [0, tag, total_length(&message) as u32, 0]
+            .into_iter()
+            .for_each(|word| header.put_u32(word));
         message.insert(0, header.into());
         effects.push(Effect::Write(message));
     }
 
-    fn job_data(&self, namespace: &crate::job::world::Namespace, context: &mut Context<'_>) -> Bytes {
-        context.job_data.of(namespace, context.here, self.encoding, self.version >= [5, 0, 7])
+    fn job_data(
+        &self,
+        namespace: &crate::job::world::Namespace,
+        context: &mut Context<'_>,
+    ) -> Bytes {
+        context.job_data.of(
+            namespace,
+            context.here,
+            self.encoding,
+            self.version >= [5, 0, 7],
+        )
     }
 }

@@ -6,9 +6,10 @@
 use bytes::Bytes;
 
 use super::codec::{Encoding, Integer, Reader, Writer};
-use crate::job::call::Entry;
-use crate::job::error::{ErrorKind, Result, invalid};
-use crate::job::{Rank, limits};
+use crate::client::call::KeyValue;
+use crate::error::{ErrorKind, Result, invalid};
+use crate::job::Rank;
+use crate::limits;
 
 /// The numbers of the types that we write or look into.
 pub mod types {
@@ -96,7 +97,11 @@ fn shape(kind: u16) -> Result<Shape> {
         70 => Shape::Fields(&[STRING, STRING, U64]),
         72 => Shape::Fields(&[U64, SIZE]),
         73 => Shape::Fields(&[STRING, U32, PID]),
-        _ => return Err(ErrorKind::Unsupported.because(format!("PMIx value type {kind} is not known"))),
+        _ => {
+            return Err(
+                ErrorKind::Unsupported.because(format!("PMIx value type {kind} is not known"))
+            );
+        }
     })
 }
 
@@ -110,7 +115,9 @@ struct Walk<'a> {
 impl Walk<'_> {
     fn integer(&mut self, kind: Integer) -> Result<i64> {
         let value = self.reader.integer(kind)?;
-        self.writer.as_mut().map(|writer| writer.integer(kind, value));
+        self.writer
+            .as_mut()
+            .map(|writer| writer.integer(kind, value));
         Ok(value)
     }
 
@@ -121,7 +128,8 @@ impl Walk<'_> {
     }
 
     fn counted(&mut self, count: Integer, kind: u16) -> Result<()> {
-        let count = usize::try_from(self.integer(count)?).map_err(|_| invalid("a count is negative"))?;
+        let count =
+            usize::try_from(self.integer(count)?).map_err(|_| invalid("a count is negative"))?;
         self.elements(kind, count)
     }
 
@@ -131,13 +139,18 @@ impl Walk<'_> {
         }
         self.depth += 1;
         // An array of infos takes three levels.
-        limits::check("levels of nesting in a value", (self.depth - 1) / 3, limits::NESTING)?;
+        limits::check(
+            "levels of nesting in a value",
+            (self.depth - 1) / 3,
+            limits::NESTING,
+        )?;
         match shape(kind)? {
             Shape::Byte => self.raw(count)?,
             // A tag stands once, before all elements.
-            Shape::Integer(kind) => {
-                (0..count).try_for_each(|i| self.integer(if i == 0 { kind } else { kind.bare() }).map(drop))?
-            }
+            Shape::Integer(kind) => (0..count).try_for_each(|i| {
+                self.integer(if i == 0 { kind } else { kind.bare() })
+                    .map(drop)
+            })?,
             shape => (0..count).try_for_each(|_| self.element(shape))?,
         }
         self.depth -= 1;
@@ -151,25 +164,37 @@ impl Walk<'_> {
             Shape::String => self.counted(Integer::I32, BYTE),
             Shape::Bytes => self.counted(Integer::SIZE, BYTE),
             Shape::Fields(fields) => fields.iter().try_for_each(|field| self.elements(*field, 1)),
-            Shape::Counted(fields, count, kind) => {
-                self.element(Shape::Fields(fields)).and_then(|()| self.counted(count, kind))
-            }
+            Shape::Counted(fields, count, kind) => self
+                .element(Shape::Fields(fields))
+                .and_then(|()| self.counted(count, kind)),
             Shape::Typed { is_array } => {
                 let kind = self.integer(Integer::U16)? as u16;
-                if is_array { self.counted(Integer::SIZE, kind) } else { self.elements(kind, 1) }
+                if is_array {
+                    self.counted(Integer::SIZE, kind)
+                } else {
+                    self.elements(kind, 1)
+                }
             }
             Shape::Application => {
                 self.element(Shape::Counted(&[STRING], Integer::INT, STRING))?;
                 self.counted(Integer::I32, STRING)?;
                 self.element(Shape::Counted(&[STRING, INT], Integer::SIZE, INFO))
             }
-            Shape::Query => self.counted(Integer::I32, STRING).and_then(|()| self.counted(Integer::SIZE, INFO)),
+            Shape::Query => self
+                .counted(Integer::I32, STRING)
+                .and_then(|()| self.counted(Integer::SIZE, INFO)),
             Shape::Regex => self.regex(),
             Shape::Topology => {
                 // The XML is followed by hwloc's support flags, whose number depends on its version.
                 // They are all 0 or 1, and whatever can come next begins with more.
                 self.element(Shape::String)?;
-                self.raw(self.reader.rest.iter().take_while(|flag| **flag <= 1).count())
+                self.raw(
+                    self.reader
+                        .rest
+                        .iter()
+                        .take_while(|flag| **flag <= 1)
+                        .count(),
+                )
             }
         }
     }
@@ -178,10 +203,18 @@ impl Walk<'_> {
     fn regex(&mut self) -> Result<()> {
         const BLOB: &[u8] = b"blob:\0component=zlib:\0size=";
         let rest = &self.reader.rest;
-        let text = |from: usize| rest[from..].split(|byte| *byte == 0).next().unwrap_or_default();
+        let text = |from: usize| {
+            rest[from..]
+                .split(|byte| *byte == 0)
+                .next()
+                .unwrap_or_default()
+        };
         if rest.starts_with(BLOB) {
             let size = String::from_utf8_lossy(text(BLOB.len()));
-            let bytes: u32 = size.trim_end_matches(':').parse().map_err(|_| invalid("a malformed regex"))?;
+            let bytes: u32 = size
+                .trim_end_matches(':')
+                .parse()
+                .map_err(|_| invalid("a malformed regex"))?;
             self.raw(BLOB.len() + size.len() + 1 + bytes as usize)
         } else if rest.starts_with(b"pmix") || rest.starts_with(b"raw:") {
             self.raw(text(0).len() + 1)
@@ -205,17 +238,27 @@ pub struct Info {
 
 impl Info {
     pub fn new(key: impl Into<Bytes>, value: Value) -> Self {
-        Self { key: key.into(), flags: 0, value }
+        Self {
+            key: key.into(),
+            flags: 0,
+            value,
+        }
     }
 
-    pub fn into_entry(self) -> Entry {
-        Entry { key: self.key, value: self.value.0 }
+    pub fn into_entry(self) -> KeyValue {
+        KeyValue {
+            key: self.key,
+            value: self.value.0,
+        }
     }
 }
 
 /// The value of a key among some infos.
 pub fn find<'a>(infos: &'a [Info], key: &str) -> Option<&'a Value> {
-    infos.iter().find(|info| info.key == key).map(|info| &info.value)
+    infos
+        .iter()
+        .find(|info| info.key == key)
+        .map(|info| &info.value)
 }
 
 /// Whether a key is among some infos, and not false.
@@ -252,7 +295,10 @@ impl Value {
 
     pub fn infos(infos: &[Info]) -> Self {
         Self::build(ARRAY, |writer| {
-            infos.iter().fold(writer.integer(Integer::U16, INFO.into()).size(infos.len()), Writer::info)
+            infos.iter().fold(
+                writer.integer(Integer::U16, INFO.into()).size(infos.len()),
+                Writer::info,
+            )
         })
     }
 
@@ -281,11 +327,18 @@ impl Value {
     }
 
     /// The elements of an array of this type, or a single one.
-    pub fn as_list<T>(&self, wanted: u16, element: impl FnMut(&mut Reader) -> Result<T>) -> Option<Vec<T>> {
+    pub fn as_list<T>(
+        &self,
+        wanted: u16,
+        element: impl FnMut(&mut Reader) -> Result<T>,
+    ) -> Option<Vec<T>> {
         let (mut kind, mut reader) = self.open()?;
         let mut count = 1;
         if kind == ARRAY {
-            (kind, count) = (reader.integer(Integer::U16).ok()? as u16, reader.count(Integer::SIZE).ok()?);
+            (kind, count) = (
+                reader.integer(Integer::U16).ok()? as u16,
+                reader.count(Integer::SIZE).ok()?,
+            );
         }
         (kind == wanted).then(|| reader.repeat(count, element).ok())?
     }
@@ -293,14 +346,28 @@ impl Value {
 
 impl Reader {
     pub fn value(&mut self) -> Result<Value> {
-        let (start, mut converted) =
-            (self.rest.clone(), (self.encoding != Encoding::V41).then(|| Writer::new(Encoding::V41)));
-        Walk { reader: self, writer: converted.as_mut(), depth: 0 }.elements(VALUE, 1)?;
-        Ok(Value(converted.map_or_else(|| start.slice(..start.len() - self.rest.len()), Writer::into_bytes)))
+        let (start, mut converted) = (
+            self.rest.clone(),
+            (self.encoding != Encoding::V41).then(|| Writer::new(Encoding::V41)),
+        );
+        Walk {
+            reader: self,
+            writer: converted.as_mut(),
+            depth: 0,
+        }
+        .elements(VALUE, 1)?;
+        Ok(Value(converted.map_or_else(
+            || start.slice(..start.len() - self.rest.len()),
+            Writer::into_bytes,
+        )))
     }
 
     pub fn info(&mut self) -> Result<Info> {
-        Ok(Info { key: self.string()?, flags: self.integer(Integer::U32)? as u32, value: self.value()? })
+        Ok(Info {
+            key: self.string()?,
+            flags: self.integer(Integer::U32)? as u32,
+            value: self.value()?,
+        })
     }
 
     pub fn infos(&mut self) -> Result<Vec<Info>> {
@@ -316,12 +383,19 @@ impl Writer {
         // Only a node that broke the protocol can have stored a malformed value, and the client
         // then finds its reply malformed too.
         let mut reader = Reader::new(value.0.clone(), Encoding::V41);
-        let _ = Walk { reader: &mut reader, writer: Some(self), depth: 0 }.elements(VALUE, 1);
+        let _ = Walk {
+            reader: &mut reader,
+            writer: Some(self),
+            depth: 0,
+        }
+        .elements(VALUE, 1);
         self
     }
 
     pub fn info(&mut self, info: &Info) -> &mut Self {
-        self.string(&info.key).integer(Integer::U32, info.flags.into()).value(&info.value)
+        self.string(&info.key)
+            .integer(Integer::U32, info.flags.into())
+            .value(&info.value)
     }
 
     pub fn infos(&mut self, infos: &[Info]) -> &mut Self {
@@ -340,24 +414,51 @@ mod tests {
 
     #[test]
     fn values_cross_between_the_encodings() {
-        let sizes =
-            Value::build(ARRAY, |writer| writer.integer(Integer::U16, SIZE.into()).size(2).size(7).size(1 << 40));
-        let inner =
-            [Value::number(INT, -5), Value::number(PID, 9), Value::bytes(&[1; 5000]), Value::process("a", 3), sizes];
+        let sizes = Value::build(ARRAY, |writer| {
+            writer
+                .integer(Integer::U16, SIZE.into())
+                .size(2)
+                .size(7)
+                .size(1 << 40)
+        });
+        let inner = [
+            Value::number(INT, -5),
+            Value::number(PID, 9),
+            Value::bytes(&[1; 5000]),
+            Value::process("a", 3),
+            sizes,
+        ];
         let value = Value::infos(&inner.map(|value| Info::new("key", value)));
         let mut old = Writer::new(Encoding::V3);
         old.value(&value);
         let old = old.into_bytes();
-        assert!(old.ends_with(b"\0\x0f\0\0\0\0\0\0\0\x07\0\0\x01\0\0\0\0\0"), "one tag before both sizes");
+        assert!(
+            old.ends_with(b"\0\x0f\0\0\0\0\0\0\0\x07\0\0\x01\0\0\0\0\0"),
+            "one tag before both sizes"
+        );
         assert_eq!(Reader::new(old, Encoding::V3).value(), Ok(value));
     }
 
     #[test]
     fn nesting_and_counts_are_bounded() {
-        let nest = |levels| (0..levels).fold(Value::string("x"), |value, _| Value::infos(&[Info::new("k", value)]));
+        let nest = |levels| {
+            (0..levels).fold(Value::string("x"), |value, _| {
+                Value::infos(&[Info::new("k", value)])
+            })
+        };
         let read = |value: Value| Reader::new(value.0, Encoding::V41).value();
         assert!(read(nest(limits::NESTING)).is_ok());
-        assert!(read(nest(limits::NESTING + 1)).unwrap_err().message.contains("nesting"));
-        assert!(read(Value::build(ARRAY, |writer| writer.integer(Integer::U16, 18).size(usize::MAX >> 1))).is_err());
+        assert!(
+            read(nest(limits::NESTING + 1))
+                .unwrap_err()
+                .message
+                .contains("nesting")
+        );
+        assert!(
+            read(Value::build(ARRAY, |writer| writer
+                .integer(Integer::U16, 18)
+                .size(usize::MAX >> 1)))
+            .is_err()
+        );
     }
 }

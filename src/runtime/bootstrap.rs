@@ -7,9 +7,9 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use super::{Config, Hub, PmiClient};
+use crate::error::{ErrorKind, Result};
 use crate::hub::{HubEvent, Launch};
 use crate::job::Rank;
-use crate::job::error::{ErrorKind, Result};
 use crate::job::hostlist::HostList;
 use crate::job::layout::Layout;
 use crate::transport::system;
@@ -26,10 +26,19 @@ impl Bootstrap {
         // The launcher's name for this node is the one that its own messages use.
         let host = std::env::var_os("PMIX_HOSTNAME").or_else(|| nix::unistd::gethostname().ok());
         let host = host.unwrap_or_default().to_string_lossy().into_owned();
-        let host = if HostList::default().push(&host).is_ok() { host } else { "localhost".into() };
-        let mut this = Self { launcher: None, hub: Mutex::default() };
+        let host = if HostList::default().push(&host).is_ok() {
+            host
+        } else {
+            "localhost".into()
+        };
+        let mut this = Self {
+            launcher: None,
+            hub: Mutex::default(),
+        };
         let Some(launcher) = PmiClient::open()? else {
-            if let Some(variable) = ["PMIX_RANK", "PMI_RANK"].into_iter().find(|name| std::env::var_os(name).is_some())
+            if let Some(variable) = ["PMIX_RANK", "PMI_RANK"]
+                .into_iter()
+                .find(|name| std::env::var_os(name).is_some())
             {
                 return Err(ErrorKind::Unsupported.because(format!(
                     "the launcher sets {variable} but no PMI_FD; use rollcall run, srun --mpi=pmix_rollcall or Hydra"
@@ -42,7 +51,9 @@ impl Bootstrap {
         launcher.put(&host_key(rank), &host)?;
         launcher.barrier()?;
         if rank == 0 {
-            let hosts: Vec<_> = (0..launcher.size).map(|rank| launcher.get(&host_key(rank))).collect::<Result<_>>()?;
+            let hosts: Vec<_> = (0..launcher.size)
+                .map(|rank| launcher.get(&host_key(rank)))
+                .collect::<Result<_>>()?;
             launcher.put("rollcall-contact", this.start_hub(config, &hosts)?)?;
         }
         launcher.barrier()?;
@@ -53,18 +64,28 @@ impl Bootstrap {
 
     /// Has the launcher end the job. Returns whether there is one, and it was told.
     pub fn abort(&self, status: i32, message: &str) -> bool {
-        self.launcher.as_ref().is_some_and(|launcher| launcher.abort(status, message).is_ok())
+        self.launcher
+            .as_ref()
+            .is_some_and(|launcher| launcher.abort(status, message).is_ok())
     }
 
     /// Tells the launcher that we are done. If all is well, rank 0 first waits for the others.
     pub fn finish(&self, all_is_well: bool) {
-        if let Some((hub, printer)) = self.hub.lock().unwrap_or_else(PoisonError::into_inner).take() {
+        if let Some((hub, printer)) = self
+            .hub
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .take()
+        {
             if !all_is_well {
                 hub.finish(Duration::from_secs(1));
             }
             let _ = printer.join();
         }
-        self.launcher.as_ref().filter(|_| all_is_well).map(PmiClient::finalize);
+        self.launcher
+            .as_ref()
+            .filter(|_| all_is_well)
+            .map(PmiClient::finalize);
     }
 
     fn start_hub(&mut self, config: &Config, hosts: &[String]) -> Result<String> {
@@ -74,9 +95,19 @@ impl Bootstrap {
             config.set("interfaces", "127.0.0.1")?;
         }
         let layout = Layout::blocks(HostList::parse(&hosts.join(","))?, hosts.len() as u32)?;
-        let hub = Arc::new(Hub::new(&config, Launch { name: "peers".into(), layout, universe: 0 })?);
+        let hub = Arc::new(Hub::new(
+            &config,
+            Launch {
+                name: "peers".into(),
+                layout,
+                universe: 0,
+            },
+        )?);
         let (contact, printed) = (hub.contact().to_owned(), hub.clone());
-        self.hub = Mutex::new(Some((hub, system::spawn("rollcall-hub", move || print_events(&printed))?)));
+        self.hub = Mutex::new(Some((
+            hub,
+            system::spawn("rollcall-hub", move || print_events(&printed))?,
+        )));
         Ok(contact)
     }
 }

@@ -10,9 +10,9 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::layer::SubscriberExt;
 
-use crate::job::error::{Result, invalid};
-use crate::job::settings::{SETTINGS, Setting, Settings, switch};
-use crate::job::text::one_line;
+use crate::error::{Result, invalid};
+use crate::settings::{SETTINGS, Setting, Settings, switch};
+use crate::util::text::one_line;
 
 type Sink = Arc<dyn Fn(Level, &str) + Send + Sync>;
 
@@ -37,18 +37,34 @@ impl Config {
     /// The defaults, and what this process's environment sets.
     pub fn from_environment() -> Result<Self> {
         let mut config = Self::new();
-        config.read_variables(|name| std::env::var_os(name).map(|value| value.to_string_lossy().into_owned()), true)?;
+        config.read_variables(
+            |name| std::env::var_os(name).map(|value| value.to_string_lossy().into_owned()),
+            true,
+        )?;
         Ok(config)
     }
 
     /// Takes what an environment sets. Unless `site_too`, settings that are the site's are skipped.
-    pub fn read_variables(&mut self, lookup: impl Fn(&str) -> Option<String>, site_too: bool) -> Result<()> {
+    pub fn read_variables(
+        &mut self,
+        lookup: impl Fn(&str) -> Option<String>,
+        site_too: bool,
+    ) -> Result<()> {
         let lookup = |name: &str| lookup(name).filter(|value| !value.trim().is_empty());
-        for setting in SETTINGS.iter().filter(|setting| site_too || !setting.site_only) {
+        for setting in SETTINGS
+            .iter()
+            .filter(|setting| site_too || !setting.site_only)
+        {
             let variable = setting.variable();
-            lookup(&variable).map_or(Ok(()), |value| self.set_from(&variable, setting.name, &value))?;
+            lookup(&variable).map_or(Ok(()), |value| {
+                self.set_from(&variable, setting.name, &value)
+            })?;
         }
-        for (variable, name) in [("UCX_TLS", "ucx_tls"), ("UCX_NET_DEVICES", "ucx_net_devices"), ("TMPDIR", "tmpdir")] {
+        for (variable, name) in [
+            ("UCX_TLS", "ucx_tls"),
+            ("UCX_NET_DEVICES", "ucx_net_devices"),
+            ("TMPDIR", "tmpdir"),
+        ] {
             if let Some(value) = lookup(variable).filter(|_| !self.given.contains_key(name)) {
                 // These are not ours, so a value that we cannot read must not stop a job.
                 let _ = self.set_from(variable, name, &value);
@@ -74,18 +90,25 @@ impl Config {
             .ok_or_else(|| invalid(one_line(&format!("{origin}: there is no setting {name:?}"))))?;
         let applied = setting.apply(&mut self.settings, value);
         applied.map_err(|error| {
-            invalid(one_line(&format!("{origin}: {:?} is no value for {}: {error}", value.trim(), setting.name)))
+            invalid(one_line(&format!(
+                "{origin}: {:?} is no value for {}: {error}",
+                value.trim(),
+                setting.name
+            )))
         })?;
-        self.given.insert(setting.name, (value.trim().into(), origin.into()));
+        self.given
+            .insert(setting.name, (value.trim().into(), origin.into()));
         Ok(())
     }
 
     /// Every setting with its value and, unless that is the default, its origin.
     pub fn describe(&self) -> impl Iterator<Item = (&'static Setting, &str, Option<&str>)> {
-        SETTINGS.iter().map(|setting| match self.given.get(setting.name) {
-            Some((value, origin)) => (setting, value.as_str(), Some(origin.as_str())),
-            None => (setting, setting.default, None),
-        })
+        SETTINGS
+            .iter()
+            .map(|setting| match self.given.get(setting.name) {
+                Some((value, origin)) => (setting, value.as_str(), Some(origin.as_str())),
+                None => (setting, setting.default, None),
+            })
     }
 
     /// The values.
@@ -117,15 +140,26 @@ impl Config {
 
     /// A subscriber for our own events only: the process's is the host's to choose.
     pub(super) fn dispatch(&self) -> Option<Dispatch> {
-        let targets: Targets = Some(&self.settings.log).filter(|filter| !filter.is_empty())?.parse().ok()?;
+        let targets: Targets = Some(&self.settings.log)
+            .filter(|filter| !filter.is_empty())?
+            .parse()
+            .ok()?;
         // While only one subscriber exists, tracing asks whichever thread first reaches a log statement
         // whether it is wanted, and remembers a no. That thread may be serving a job without a log.
         static SECOND: OnceLock<Dispatch> = OnceLock::new();
         SECOND.get_or_init(|| Dispatch::new(tracing::subscriber::NoSubscriber::new()));
-        let format = tracing_subscriber::fmt().with_max_level(Level::TRACE).with_level(false);
-        let to_stderr: Sink = Arc::new(|level, line| _ = writeln!(std::io::stderr(), "rollcall: {level} {line}"));
-        let log = Log { sink: self.sink.clone().unwrap_or(to_stderr), level: Level::INFO };
-        Some(Dispatch::new(format.with_writer(log).finish().with(targets)))
+        let format = tracing_subscriber::fmt()
+            .with_max_level(Level::TRACE)
+            .with_level(false);
+        let to_stderr: Sink =
+            Arc::new(|level, line| _ = writeln!(std::io::stderr(), "rollcall: {level} {line}"));
+        let log = Log {
+            sink: self.sink.clone().unwrap_or(to_stderr),
+            level: Level::INFO,
+        };
+        Some(Dispatch::new(
+            format.with_writer(log).finish().with(targets),
+        ))
     }
 }
 
@@ -143,7 +177,10 @@ impl MakeWriter<'_> for Log {
     }
 
     fn make_writer_for(&self, metadata: &Metadata<'_>) -> Self {
-        Self { level: *metadata.level(), ..self.clone() }
+        Self {
+            level: *metadata.level(),
+            ..self.clone()
+        }
     }
 }
 

@@ -9,11 +9,11 @@ use mio::{Events, Interest, Registry, Token};
 use socket2::Socket;
 
 use super::timer::Timer;
-use crate::job::error::{Error, Result};
-use crate::job::settings::{Path, Settings};
-use crate::job::time::Time;
+use crate::error::{Error, Result};
 use crate::link::{Action, Cause, ConnectionId, Links};
+use crate::settings::{Path, Settings};
 use crate::transport::{FIRST_OTHER_TOKEN, Network, Receiver, listen, system};
+use crate::util::time::Time;
 
 /// The timer and the waker only end a poll.
 pub const WAKE: Token = Token(FIRST_OTHER_TOKEN + 1);
@@ -27,8 +27,8 @@ const SUSPENDED: Duration = Duration::from_secs(1);
 pub trait Role: Send + 'static {
     fn links(&mut self) -> &mut Links;
     fn advance(&mut self, network: &mut Network, now: Time);
-    fn next_action(&mut self) -> Option<Action>;
-    fn deadline(&self) -> Option<Time>;
+    fn poll_action(&mut self) -> Option<Action>;
+    fn poll_timeout(&self) -> Option<Time>;
     /// Whether a caller who waits would find something.
     fn has_news(&self) -> bool;
     /// Whether it has no more use for its ports. Left open with nobody polling, they would look like a
@@ -45,10 +45,10 @@ pub trait Role: Send + 'static {
     /// One of its own descriptors is ready.
     fn ready(&mut self, _token: usize, _network: &mut Network, _now: Time) {}
     fn received(&mut self, id: ConnectionId, bytes: &[u8], now: Time) {
-        self.links().received(id, bytes, now);
+        self.links().handle_bytes(id, bytes, now);
     }
     fn closed(&mut self, id: ConnectionId, cause: Cause, now: Time) {
-        self.links().closed(id, cause, now);
+        self.links().handle_closed(id, cause, now);
     }
 }
 
@@ -57,11 +57,11 @@ pub struct At<'a, R>(pub &'a mut R, pub Time);
 
 impl<R: Role> Receiver for At<'_, R> {
     fn accepted_ucx(&mut self) -> ConnectionId {
-        self.0.links().accepted(Path::Ucx, None, self.1)
+        self.0.links().handle_accepted(Path::Ucx, None, self.1)
     }
 
     fn connected(&mut self, id: ConnectionId) {
-        self.0.links().connected(id, self.1);
+        self.0.links().handle_connected(id, self.1);
     }
 
     fn received(&mut self, id: ConnectionId, bytes: &[u8]) {
@@ -91,10 +91,17 @@ pub struct Engine<R> {
 }
 
 impl<R: Role> Engine<R> {
-    pub fn new(role: R, listeners: Vec<Socket>, registry: Registry, settings: &Settings) -> Result<Self> {
+    pub fn new(
+        role: R,
+        listeners: Vec<Socket>,
+        registry: Registry,
+        settings: &Settings,
+    ) -> Result<Self> {
         let timer = Timer::new()?;
         watch(&registry, timer.as_fd().as_raw_fd(), WAKE)?;
-        listeners.iter().try_for_each(|listener| watch(&registry, listener.as_raw_fd(), LISTENER))?;
+        listeners
+            .iter()
+            .try_for_each(|listener| watch(&registry, listener.as_raw_fd(), LISTENER))?;
         Ok(Self {
             role,
             network: Network::new(registry, settings),
@@ -108,7 +115,9 @@ impl<R: Role> Engine<R> {
     /// Time during which we could not run does not count, or Ctrl-Z would time everybody out.
     pub fn now(&mut self) -> Time {
         let now = self.origin.elapsed();
-        let Some(armed) = self.armed.filter(|armed| now > *armed + SUSPENDED) else { return now };
+        let Some(armed) = self.armed.filter(|armed| now > *armed + SUSPENDED) else {
+            return now;
+        };
         self.origin += now - armed;
         armed
     }
@@ -142,9 +151,18 @@ impl<R: Role> Engine<R> {
             self.shut_down();
         }
         self.armed = self.armed.filter(|armed| *armed > now);
-        let deadline = if is_behind || self.network.is_behind() { Some(now) } else { self.role.deadline() };
-        if let Some(deadline) = deadline.filter(|deadline| self.armed.is_none_or(|armed| *deadline < armed)) {
-            self.armed = self.timer.set(deadline.saturating_sub(now)).then_some(deadline);
+        let deadline = if is_behind || self.network.is_behind() {
+            Some(now)
+        } else {
+            self.role.poll_timeout()
+        };
+        if let Some(deadline) =
+            deadline.filter(|deadline| self.armed.is_none_or(|armed| *deadline < armed))
+        {
+            self.armed = self
+                .timer
+                .set(deadline.saturating_sub(now))
+                .then_some(deadline);
         }
     }
 
@@ -155,7 +173,7 @@ impl<R: Role> Engine<R> {
     }
 
     fn perform(&mut self) {
-        while let Some(action) = self.role.next_action() {
+        while let Some(action) = self.role.poll_action() {
             self.network.perform(action);
         }
     }
@@ -163,10 +181,15 @@ impl<R: Role> Engine<R> {
     fn accept(&mut self, now: Time) {
         for index in 0..self.listeners.len() {
             while let Some(accepted) = listen::accept(&self.listeners[index]).transpose() {
-                let Ok((socket, from)) = accepted.inspect_err(|error| self.role.cannot_accept(error, now)) else {
+                let Ok((socket, from)) =
+                    accepted.inspect_err(|error| self.role.cannot_accept(error, now))
+                else {
                     break;
                 };
-                let id = self.role.links().accepted(Path::Tcp, Some(from.ip()), now);
+                let id = self
+                    .role
+                    .links()
+                    .handle_accepted(Path::Tcp, Some(from.ip()), now);
                 self.network.sockets.add_link(id, socket);
                 // A node's hello is usually there already, and sets it apart from any strangers behind it.
                 self.network.sockets.read(id, &mut At(&mut self.role, now));

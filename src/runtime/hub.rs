@@ -7,14 +7,14 @@ use std::time::Duration;
 use super::Config;
 use super::driver::Driver;
 use super::engine::Role;
+use crate::error::{Error, Result};
 use crate::hub::{self, HubEvent, Launch};
 use crate::job::NodeId;
 use crate::job::contact::{Contact, Secret};
-use crate::job::error::{Error, Result};
 use crate::job::layout::Layout;
-use crate::job::time::Time;
 use crate::link::{Action, Identity, Links};
 use crate::transport::{Network, listen, system};
+use crate::util::time::Time;
 
 /// The launcher's end of a job. Make it before any node, and give the nodes its contact.
 ///
@@ -50,11 +50,27 @@ impl Hub {
     /// Starts to listen, on the interfaces and ports that the settings allow.
     pub fn new(config: &Config, launch: Launch) -> Result<Self> {
         let (settings, secret) = (config.settings(), Secret(system::random()?));
-        let hub = hub::Hub::new(identity(NodeId::HUB, secret, config)?, launch, settings.clone())?;
+        let hub = hub::Hub::new(
+            identity(NodeId::HUB, secret, config)?,
+            launch,
+            settings.clone(),
+        )?;
         let listeners = listen::listen(settings, false)?;
-        let contact = Contact { secret, first_node: NodeId(0), addresses: listeners.addresses };
-        let served = Served { hub, trace: settings.trace.clone(), user: config.user };
-        Ok(Self { driver: Driver::new(served, listeners.sockets, config)?, encoded_contact: contact.encode(), contact })
+        let contact = Contact {
+            secret,
+            first_node: NodeId(0),
+            addresses: listeners.addresses,
+        };
+        let served = Served {
+            hub,
+            trace: settings.trace.clone(),
+            user: config.user,
+        };
+        Ok(Self {
+            driver: Driver::new(served, listeners.sockets, config)?,
+            encoded_contact: contact.encode(),
+            contact,
+        })
     }
 
     /// What the first namespace's nodes are made with. It holds the job's secret, so keep it off
@@ -66,7 +82,8 @@ impl Hub {
     /// Waits for an event. `None` if the time is up, or after [`Self::wake`]. After an error the hub
     /// is of no more use, and the job should be ended.
     pub fn next_event(&self, timeout: Option<Duration>) -> Result<Option<HubEvent>> {
-        self.driver.wait(timeout, |served, _| Ok(served.next_event()))
+        self.driver
+            .wait(timeout, |served, _| Ok(served.next_event()))
     }
 
     /// Ends the current [`Self::next_event`], or else the next.
@@ -81,14 +98,22 @@ impl Hub {
 
     /// How many nodes have called in.
     pub fn registered(&self) -> u32 {
-        self.driver.call(|served, _, _| Ok(served.hub.registered())).unwrap_or(0)
+        self.driver
+            .call(|served, _, _| Ok(served.hub.registered()))
+            .unwrap_or(0)
     }
 
     /// Answers [`HubEvent::Spawn`] with where the ranks will run. Returns the contact for their
     /// nodes, which are new ones, numbered from 0, even on hosts that already have one.
     pub fn spawned(&self, id: u64, layout: Layout) -> Result<String> {
-        let first_node = self.driver.call(|served, _, now| served.hub.spawned(id, layout, now))?;
-        Ok(Contact { first_node, ..self.contact.clone() }.encode())
+        let first_node = self
+            .driver
+            .call(|served, _, now| served.hub.spawned(id, layout, now))?;
+        Ok(Contact {
+            first_node,
+            ..self.contact.clone()
+        }
+        .encode())
     }
 
     /// Answers [`HubEvent::Spawn`] with why it cannot be done.
@@ -104,13 +129,17 @@ impl Hub {
     /// Waits this long at most for the nodes to finish. The events that remain end with
     /// [`HubEvent::Finished`].
     pub fn finish(&self, timeout: Duration) {
-        let _ = self.driver.wait_out(Some(timeout), |served, _| Ok(served.hub.is_finished().then_some(())));
+        let _ = self.driver.wait_out(Some(timeout), |served, _| {
+            Ok(served.hub.is_finished().then_some(()))
+        });
         self.tell(|hub, _| hub.finish());
     }
 
     /// A hub that has failed says so in [`Self::next_event`].
     fn tell(&self, work: impl FnOnce(&mut hub::Hub, Time)) {
-        let _ = self.driver.call(|served, _, now| Ok((work(&mut served.hub, now), ())));
+        let _ = self
+            .driver
+            .call(|served, _, now| Ok((work(&mut served.hub, now), ())));
     }
 }
 
@@ -119,10 +148,12 @@ impl Served {
         if let Some(path) = self.trace.take_if(|_| self.hub.is_finished()) {
             let trace = self.hub.trace();
             if let Err(error) = super::files::as_user(self.user, || std::fs::write(&path, trace)) {
-                return Some(HubEvent::Message(format!("cannot write the trace to {path:?}: {error}")));
+                return Some(HubEvent::Message(format!(
+                    "cannot write the trace to {path:?}: {error}"
+                )));
             }
         }
-        self.hub.next_event()
+        self.hub.poll_event()
     }
 }
 
@@ -135,12 +166,12 @@ impl Role for Served {
         self.hub.advance(now);
     }
 
-    fn next_action(&mut self) -> Option<Action> {
-        self.hub.links.next_action()
+    fn poll_action(&mut self) -> Option<Action> {
+        self.hub.links.poll_action()
     }
 
-    fn deadline(&self) -> Option<Time> {
-        self.hub.deadline()
+    fn poll_timeout(&self) -> Option<Time> {
+        self.hub.poll_timeout()
     }
 
     fn has_news(&self) -> bool {

@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::driver::Driver;
 use super::server::{self, Server};
 use super::{Config, files, process};
-use crate::job::error::{Result, invalid};
+use crate::error::{Result, invalid};
 use crate::job::world::Namespace;
 use crate::job::{Exit, Rank};
 use crate::node::{NodeEvent, Phase};
@@ -47,10 +47,11 @@ impl Node {
     /// Becomes node `index` of the layout that `contact` belongs to. Blocks until the hub answers.
     pub fn new(config: &Config, contact: &str, index: u32) -> Result<Self> {
         let driver = server::register(config, contact, index)?;
-        let (namespace, id) =
-            driver.call(|server, _, _| Ok((server.node.here.namespace.clone(), server.node.here.node)))?;
+        let (namespace, id) = driver
+            .call(|server, _, _| Ok((server.node.here.namespace.clone(), server.node.here.node)))?;
         // Without one, MPI libraries make their own.
-        let directory = files::make_directory(config.user, config.settings().tmpdir.as_deref()).ok();
+        let directory =
+            files::make_directory(config.user, config.settings().tmpdir.as_deref()).ok();
         let ranks = namespace.ranks_on(id).collect();
         let (has_failed, has_finished) = Default::default();
         let mut this = Self {
@@ -64,8 +65,12 @@ impl Node {
             has_finished,
         };
         this.environments = this.driver.call(|server, network, now| {
-            server.node.here.host.cpus = process::affinity(0).unwrap_or_default();
-            server.node.here.host.directory = this.directory.as_ref().and_then(|path| path.to_str()).map(String::from);
+            server.node.here.machine.cpus = process::affinity(0).unwrap_or_default();
+            server.node.here.machine.directory = this
+                .directory
+                .as_ref()
+                .and_then(|path| path.to_str())
+                .map(String::from);
             if config.awaits_starts {
                 server.node.await_starts();
             }
@@ -74,10 +79,19 @@ impl Node {
                 let port = server.open_pmix(network)?;
                 let environment = |(index, rank): (usize, &Rank)| {
                     let descriptor = server.open_pmi(*rank, network)?;
-                    let variables = c_strings(server.node.variables(*rank, index, port, descriptor));
-                    Ok(RankEnvironment { variables, defaults: defaults.clone(), descriptor })
+                    let variables =
+                        c_strings(server.node.variables(*rank, index, port, descriptor));
+                    Ok(RankEnvironment {
+                        variables,
+                        defaults: defaults.clone(),
+                        descriptor,
+                    })
                 };
-                this.ranks.iter().enumerate().map(environment).collect::<Result<_>>()
+                this.ranks
+                    .iter()
+                    .enumerate()
+                    .map(environment)
+                    .collect::<Result<_>>()
             };
             open().inspect_err(|error| server.node.fail(error, now))
         })?;
@@ -97,28 +111,39 @@ impl Node {
     /// What to start a rank with. For one of its ranks this takes no lock and allocates nothing, so
     /// it is safe after `fork`.
     pub fn environment(&self, rank: Rank) -> Result<&RankEnvironment> {
-        let index =
-            self.ranks.binary_search(&rank).map_err(|_| invalid(format!("rank {rank} does not run on this node")))?;
+        let index = self
+            .ranks
+            .binary_search(&rank)
+            .map_err(|_| invalid(format!("rank {rank} does not run on this node")))?;
         Ok(&self.environments[index])
     }
 
     /// Says that a rank's program has begun. Its CPUs are read from `pid`, and our copy of its PMI
     /// descriptor is closed. With `watch`, a pidfd, the node sees the exit by itself; it never reaps.
     pub fn rank_started(&self, rank: Rank, pid: Option<i32>, watch: Option<OwnedFd>) -> Result<()> {
-        self.driver.call(|server, network, _| server.rank_started(rank, pid, watch, network))
+        self.driver
+            .call(|server, network, _| server.rank_started(rank, pid, watch, network))
     }
 
     /// Says that a rank's process has ended.
     pub fn rank_exited(&self, rank: Rank, exit: Exit) -> Result<()> {
-        self.driver.call(|server, network, now| server.rank_exited(rank, exit, network, now))
+        self.driver
+            .call(|server, network, now| server.rank_exited(rank, exit, network, now))
     }
 
     /// Waits for an event. `None` if the time is up, or after [`Self::wake`]. If the node itself
     /// fails, that is an `End` first, and an error from then on.
     pub fn next_event(&self, timeout: Option<Duration>) -> Result<Option<NodeEvent>> {
-        match self.driver.wait(timeout, |server, _| Ok(server.node.next_event())) {
+        match self
+            .driver
+            .wait(timeout, |server, _| Ok(server.node.poll_event()))
+        {
             Err(error) if !self.has_failed.swap(true, Ordering::Relaxed) => {
-                Ok(Some(NodeEvent::End { status: 1, message: error.message, hub_knows: false }))
+                Ok(Some(NodeEvent::End {
+                    status: 1,
+                    message: error.message,
+                    hub_knows: false,
+                }))
             }
             result => result,
         }
@@ -141,7 +166,9 @@ impl Node {
             return Ok(());
         }
         let left = leave(&self.driver, LEAVE_LIMIT);
-        let cleanups = self.driver.shut_down(|server| (server.shut_down(), server.node.take_cleanups()).1);
+        let cleanups = self
+            .driver
+            .shut_down(|server| (server.shut_down(), server.node.take_cleanups()).1);
         files::remove(self.user, &cleanups, self.directory.as_deref()).and(left.map(drop))
     }
 }
@@ -155,7 +182,11 @@ impl Drop for Node {
 /// Takes leave of the hub. Returns whether it answered in time.
 pub(super) fn leave(driver: &Driver<Server>, limit: Duration) -> Result<bool> {
     driver.call(|server, _, now| Ok((server.node.finish(now), ())))?;
-    Ok(driver.wait_out(Some(limit), |server, _| Ok((server.node.phase() == Phase::Finished).then_some(())))?.is_some())
+    Ok(driver
+        .wait_out(Some(limit), |server, _| {
+            Ok((server.node.phase() == Phase::Finished).then_some(()))
+        })?
+        .is_some())
 }
 
 fn c_strings(variables: Vec<(&str, String)>) -> Vec<(CString, CString)> {

@@ -11,13 +11,16 @@ use super::bootstrap::Bootstrap;
 use super::driver::Driver;
 use super::server::{self, Server};
 use super::{Config, node, pmi_client};
-use crate::job::call::{Answer, Call, Collect, Entry, Fence, Get, Operation, Owner, Reply, Scope, Ticket, Wait};
-use crate::job::error::{ErrorKind, Result, invalid};
+use crate::client::call::{
+    Answer, Call, Collect, Fence, Get, KeyValue, Operation, Owner, Reply, RequestId, Scope, Wait,
+};
+use crate::error::{ErrorKind, Result, invalid};
+use crate::job::Rank;
 use crate::job::participants::Participants;
 use crate::job::world::Namespace;
-use crate::job::{Rank, limits};
+use crate::limits;
 use crate::link::Route;
-use crate::node::Letter;
+use crate::node::Message;
 use crate::pmix::value::Value;
 
 /// How long an abort waits to hear that the job has ended.
@@ -108,15 +111,29 @@ impl Peer {
     /// Sets one of our keys. Others are sure to see it after the next fence.
     pub fn put(&self, key: &[u8], value: &[u8]) -> Result<()> {
         limits::check("bytes in a value", value.len(), limits::VALUE)?;
-        self.call(Call::Commit(vec![(Scope::Global, Entry { key: checked_key(key)?, value: Value::bytes(value).0 })]))
+        self.call(Call::Commit(vec![(
+            Scope::Global,
+            KeyValue {
+                key: checked_key(key)?,
+                value: Value::bytes(value).0,
+            },
+        )]))
     }
 
     /// Waits for every rank. After a timeout we are still in the fence, and the next call resumes it.
     pub fn fence(&self, collect: bool, timeout: Option<Duration>) -> Result<()> {
-        let (participants, collect) =
-            (Participants::all(&self.namespace), if collect { Collect::Yes } else { Collect::No });
-        let fence = Fence { operation: Operation::Plain, participants, collect, timeout: None };
-        self.resume(Resumable::Fence, Call::Fence(fence), timeout).map(drop)
+        let (participants, collect) = (
+            Participants::all(&self.namespace),
+            if collect { Collect::Yes } else { Collect::No },
+        );
+        let fence = Fence {
+            operation: Operation::Plain,
+            participants,
+            collect,
+            timeout: None,
+        };
+        self.resume(Resumable::Fence, Call::Fence(fence), timeout)
+            .map(drop)
     }
 
     /// Reads a rank's key. It waits for that rank's first put, and then 2 s for this key. After a
@@ -125,12 +142,22 @@ impl Peer {
         self.namespace
             .node_of(rank)
             .ok_or_else(|| invalid(format!("there is no rank {rank} among {}", self.size())))?;
-        let (owner, key) = (Owner::Process(self.namespace.process(rank)), checked_key(key)?);
-        let get = Get { owner, key: Some(key.clone()), wait: Wait::Briefly, refresh: false, others_since: None };
+        let (owner, key) = (
+            Owner::Process(self.namespace.process(rank)),
+            checked_key(key)?,
+        );
+        let get = Get {
+            owner,
+            key: Some(key.clone()),
+            wait: Wait::Briefly,
+            refresh: false,
+            others_since: None,
+        };
         let value = match self.resume(Resumable::Get(rank, key), Call::Get(get), timeout)? {
-            Answer::Values { entries, .. } => {
-                entries.into_iter().next().and_then(|entry| Value(entry.value).as_bytes())
-            }
+            Answer::Values { entries, .. } => entries
+                .into_iter()
+                .next()
+                .and_then(|entry| Value(entry.value).as_bytes()),
             _ => None,
         };
         value.ok_or_else(|| invalid("the value is neither bytes nor text"))
@@ -140,46 +167,69 @@ impl Peer {
     pub fn send(&self, rank: Rank, tag: u32, data: &[u8], timeout: Option<Duration>) -> Result<()> {
         let attempt = |server: &mut Server, now| {
             self.check(server)?;
-            Ok(server.node.send_letter(self.rank, rank, tag, data, now)?.then_some(()))
+            Ok(server
+                .node
+                .send_message(self.rank, rank, tag, data, now)?
+                .then_some(()))
         };
         let sent = self
             .driver
             .send(rank, data.len(), attempt)?
             .map_or_else(|| self.driver.wait(timeout, attempt), |()| Ok(Some(())))?;
         sent.ok_or_else(|| {
-            ErrorKind::WouldBlock.because(format!("rank {rank} has not yet received what was sent before"))
+            ErrorKind::WouldBlock.because(format!(
+                "rank {rank} has not yet received what was sent before"
+            ))
         })
     }
 
     /// Takes the next letter from any rank.
-    pub fn receive(&self, timeout: Option<Duration>) -> Result<Letter> {
-        let letter = self.driver.wait(timeout, |server, now| match server.node.next_letter(now) {
-            None => self.check(server).map(|()| None),
-            letter => Ok(letter),
-        });
+    pub fn receive(&self, timeout: Option<Duration>) -> Result<Message> {
+        let letter = self
+            .driver
+            .wait(timeout, |server, now| match server.node.poll_message(now) {
+                None => self.check(server).map(|()| None),
+                letter => Ok(letter),
+            });
         letter?.ok_or_else(|| ErrorKind::Timeout.because("no message came in time"))
     }
 
     /// How a rank is reached, and what was tried.
     pub fn route(&self, rank: Rank) -> Route {
-        let route = |node| self.driver.call(|server, _, _| Ok(server.node.links.route(node))).ok();
-        self.namespace.node_of(rank).and_then(route).unwrap_or_default()
+        let route = |node| {
+            self.driver
+                .call(|server, _, _| Ok(server.node.links.route(node)))
+                .ok()
+        };
+        self.namespace
+            .node_of(rank)
+            .and_then(route)
+            .unwrap_or_default()
     }
 
     /// Dials every address of a rank afresh. The results show in [`Self::route`].
     pub fn probe(&self, rank: Rank) {
         if let Some(node) = self.namespace.node_of(rank) {
-            let _ = self.driver.call(|server, _, now| Ok((server.node.links.probe(node, now), ())));
+            let _ = self
+                .driver
+                .call(|server, _, now| Ok((server.node.links.probe(node, now), ())));
         }
     }
 
     /// Ends the job. This returns, and so do the other ranks' calls, with an error.
     pub fn abort(&self, status: i32, message: &str) -> Result<()> {
         // The launcher is told in place of the hub, or both would print a line.
-        if self.bootstrap.as_ref().is_some_and(|bootstrap| bootstrap.abort(status, message)) {
+        if self
+            .bootstrap
+            .as_ref()
+            .is_some_and(|bootstrap| bootstrap.abort(status, message))
+        {
             return Ok(());
         }
-        let tag = self.begin(Call::Abort { status, message: message.into() })?;
+        let tag = self.begin(Call::Abort {
+            status,
+            message: message.into(),
+        })?;
         self.answer(tag, Some(ABORT_LIMIT)).map(drop)
     }
 
@@ -193,9 +243,13 @@ impl Peer {
         self.calls().has_left = true;
         let left = node::leave(&self.driver, self.timeout);
         self.driver.shut_down(Server::shut_down);
-        self.bootstrap.iter().for_each(|bootstrap| bootstrap.finish(finalized.is_ok()));
+        self.bootstrap
+            .iter()
+            .for_each(|bootstrap| bootstrap.finish(finalized.is_ok()));
         finalized?;
-        left?.then_some(()).ok_or_else(|| ErrorKind::Unreachable.because("what was sent could not all be delivered"))
+        left?.then_some(()).ok_or_else(|| {
+            ErrorKind::Unreachable.because("what was sent could not all be delivered")
+        })
     }
 
     /// Readable when a call that timed out or would have blocked is worth making again.
@@ -226,7 +280,9 @@ impl Peer {
         let tag = pending.map_or_else(|| self.begin(call), Ok)?;
         let Some(reply) = self.answer(tag, timeout)? else {
             self.calls().resumable.insert(name, tag);
-            return Err(ErrorKind::Timeout.because("the call timed out; make it again to resume it"));
+            return Err(
+                ErrorKind::Timeout.because("the call timed out; make it again to resume it")
+            );
         };
         if name == Resumable::Fence {
             // A get from before the fence must not answer for one after it.
@@ -240,7 +296,14 @@ impl Peer {
             self.check(server)?;
             let mut calls = self.calls();
             calls.last_tag = calls.last_tag.wrapping_add(1);
-            server.node.call(Ticket { client: self.client, tag: calls.last_tag }, call, now);
+            server.node.call(
+                RequestId {
+                    client: self.client,
+                    tag: calls.last_tag,
+                },
+                call,
+                now,
+            );
             Ok(calls.last_tag)
         })
     }
@@ -248,19 +311,27 @@ impl Peer {
     fn answer(&self, tag: u32, timeout: Option<Duration>) -> Result<Option<Reply>> {
         self.driver.wait(timeout, |server, _| {
             let mut calls = self.calls();
-            calls
-                .answers
-                .extend(std::iter::from_fn(|| server.node.next_answer()).map(|(ticket, reply)| (ticket.tag, reply)));
+            calls.answers.extend(
+                std::iter::from_fn(|| server.node.poll_reply())
+                    .map(|(request, reply)| (request.tag, reply)),
+            );
             let reply = calls.answers.remove(&tag);
             drop(calls);
-            if reply.is_some() { Ok(reply) } else { self.check(server).map(|()| None) }
+            if reply.is_some() {
+                Ok(reply)
+            } else {
+                self.check(server).map(|()| None)
+            }
         })
     }
 }
 
 fn checked_key(key: &[u8]) -> Result<Bytes> {
     if key.is_empty() || key.len() > limits::KEY || key.contains(&0) {
-        return Err(invalid(format!("a key is 1 to {} bytes, none of them NUL", limits::KEY)));
+        return Err(invalid(format!(
+            "a key is 1 to {} bytes, none of them NUL",
+            limits::KEY
+        )));
     }
     Ok(Bytes::copy_from_slice(key))
 }

@@ -12,7 +12,12 @@ pub use crate::transport::system::spawn as spawn_thread;
 /// The CPUs that a process may run on, ascending. 0 is this thread.
 pub fn affinity(pid: i32) -> Option<Vec<u32>> {
     let set = sched_getaffinity(Pid::from_raw(pid)).ok()?;
-    Some((0..CpuSet::count()).filter(|cpu| set.is_set(*cpu) == Ok(true)).map(|cpu| cpu as u32).collect())
+    Some(
+        (0..CpuSet::count())
+            .filter(|cpu| set.is_set(*cpu) == Ok(true))
+            .map(|cpu| cpu as u32)
+            .collect(),
+    )
 }
 
 /// How a child ended, if it has. It is left for the host to reap.
@@ -22,15 +27,22 @@ pub fn exit_of_child(pid: i32) -> Option<Exit> {
 
 /// The same for a process that has ended. Once the host has reaped it, only Linux 6.15 and later remember.
 pub(super) fn exit_of(pidfd: &OwnedFd) -> Exit {
-    peek(Id::PIDFd(pidfd.as_fd())).unwrap_or_else(|_| remembered(pidfd)).unwrap_or(Exit::Unknown)
+    peek(Id::PIDFd(pidfd.as_fd()))
+        .unwrap_or_else(|_| remembered(pidfd))
+        .unwrap_or(Exit::Unknown)
 }
 
 fn peek(id: Id<'_>) -> nix::Result<Option<Exit>> {
-    Ok(match waitid(id, WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT | WaitPidFlag::WNOHANG)? {
-        WaitStatus::Exited(_, code) => Some(Exit::Code(code)),
-        WaitStatus::Signaled(_, signal, _) => Some(Exit::Signal(signal as i32)),
-        _ => None,
-    })
+    Ok(
+        match waitid(
+            id,
+            WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT | WaitPidFlag::WNOHANG,
+        )? {
+            WaitStatus::Exited(_, code) => Some(Exit::Code(code)),
+            WaitStatus::Signaled(_, signal, _) => Some(Exit::Signal(signal as i32)),
+            _ => None,
+        },
+    )
 }
 
 fn remembered(pidfd: &OwnedFd) -> Option<Exit> {
@@ -38,7 +50,10 @@ fn remembered(pidfd: &OwnedFd) -> Option<Exit> {
     let (result, info) = unsafe {
         let mut info: libc::pidfd_info = std::mem::zeroed();
         info.mask = libc::PIDFD_INFO_EXIT.into();
-        (libc::ioctl(pidfd.as_raw_fd(), libc::PIDFD_GET_INFO, &mut info), info)
+        (
+            libc::ioctl(pidfd.as_raw_fd(), libc::PIDFD_GET_INFO, &mut info),
+            info,
+        )
     };
     let is_known = result == 0 && info.mask & u64::from(libc::PIDFD_INFO_EXIT) != 0;
     Exit::from_wait_status(info.exit_code).filter(|_| is_known)

@@ -10,14 +10,15 @@ use socket2::{Domain, Socket, Type};
 use super::driver::Driver;
 use super::engine::{At, FIRST_ROLE_TOKEN, Role, watch};
 use super::{Config, hub, machine, process, socket_owner};
+use crate::error::{Error, ErrorKind, Result, invalid};
 use crate::job::contact::Contact;
-use crate::job::error::{Error, ErrorKind, Result, invalid};
-use crate::job::settings::Settings;
-use crate::job::time::Time;
-use crate::job::{Exit, NodeId, Rank, limits};
-use crate::link::{Action, Card, Cause, ConnectionId, Links};
+use crate::job::{Exit, NodeId, Rank};
+use crate::limits;
+use crate::link::{Action, Cause, ConnectionId, Endpoints, Links};
 use crate::node::{Node, Phase};
+use crate::settings::Settings;
 use crate::transport::{Network, listen, system};
+use crate::util::time::Time;
 
 const PMIX: usize = FIRST_ROLE_TOKEN;
 /// A pidfd's token is this plus its rank.
@@ -36,8 +37,15 @@ pub struct Server {
 
 /// Makes a node, and waits until the hub has answered it.
 pub fn register(config: &Config, contact: &str, index: u32) -> Result<Driver<Server>> {
-    let Contact { secret, first_node, mut addresses } = Contact::parse(contact)?;
-    let id = first_node.0.checked_add(index).filter(|id| *id < limits::NODES);
+    let Contact {
+        secret,
+        first_node,
+        mut addresses,
+    } = Contact::parse(contact)?;
+    let id = first_node
+        .0
+        .checked_add(index)
+        .filter(|id| *id < limits::NODES);
     let id = NodeId(id.ok_or_else(|| invalid(format!("there is no node {index}")))?);
     let settings = config.settings();
     let loopback_only = addresses.iter().all(|address| address.ip().is_loopback());
@@ -50,12 +58,25 @@ pub fn register(config: &Config, contact: &str, index: u32) -> Result<Driver<Ser
     }
     // Without a port we can still dial others, or use the relay.
     let (listeners, portless) = match listen::listen(settings, loopback_only) {
-        Err(error) if error.kind == ErrorKind::Exhausted => (listen::Listeners::default(), Some(error)),
+        Err(error) if error.kind == ErrorKind::Exhausted => {
+            (listen::Listeners::default(), Some(error))
+        }
         listeners => (listeners?, None),
     };
-    let [hub, card] = [addresses, listeners.addresses].map(|addresses| Card { addresses, ucx: None });
-    let node = Node::new(hub::identity(id, secret, config)?, hub, card, settings.clone(), Time::ZERO);
-    let user = config.user.unwrap_or_else(|| nix::unistd::geteuid().as_raw());
+    let [hub, endpoints] = [addresses, listeners.addresses].map(|addresses| Endpoints {
+        addresses,
+        ucx: None,
+    });
+    let node = Node::new(
+        hub::identity(id, secret, config)?,
+        hub,
+        endpoints,
+        settings.clone(),
+        Time::ZERO,
+    );
+    let user = config
+        .user
+        .unwrap_or_else(|| nix::unistd::geteuid().as_raw());
     let server = Server {
         node,
         settings: settings.clone(),
@@ -70,7 +91,9 @@ pub fn register(config: &Config, contact: &str, index: u32) -> Result<Driver<Ser
         Some(error) => Err(error.clone()),
         None if server.node.phase() == Phase::Registering => Ok(None),
         None => {
-            portless.iter().for_each(|error| server.cannot_accept(error, now));
+            portless
+                .iter()
+                .for_each(|error| server.cannot_accept(error, now));
             Ok(Some(()))
         }
     })?;
@@ -81,7 +104,11 @@ impl Server {
     /// Opens the port that PMIx clients connect to. They only speak TCP.
     pub fn open_pmix(&mut self, network: &Network) -> Result<u16> {
         let (listener, address) = listen::bind(Ipv4Addr::LOCALHOST.into(), None)?;
-        watch(network.sockets.registry(), listener.as_raw_fd(), Token(PMIX))?;
+        watch(
+            network.sockets.registry(),
+            listener.as_raw_fd(),
+            Token(PMIX),
+        )?;
         Ok(self.pmix.insert((listener, address)).1.port())
     }
 
@@ -89,8 +116,9 @@ impl Server {
     pub fn open_pmi(&mut self, rank: Rank, network: &mut Network) -> Result<i32> {
         let pair = Socket::pair(Domain::UNIX, Type::STREAM, None)
             .and_then(|(ours, theirs)| ours.set_nonblocking(true).map(|()| (ours, theirs)));
-        let (ours, theirs) =
-            pair.map_err(|error| system::error(&format!("cannot make the PMI socket of rank {rank}"), error))?;
+        let (ours, theirs) = pair.map_err(|error| {
+            system::error(&format!("cannot make the PMI socket of rank {rank}"), error)
+        })?;
         let (id, descriptor) = (self.node.pmi_client(rank), theirs.as_raw_fd());
         network.sockets.add_client(id, ours, false);
         self.pmi.insert(rank, (id, Some(theirs)));
@@ -104,16 +132,29 @@ impl Server {
         pidfd: Option<OwnedFd>,
         network: &Network,
     ) -> Result<()> {
-        self.node.rank_started(rank, pid.and_then(process::affinity))?;
-        self.pmi.entry(rank).and_modify(|(_, theirs)| *theirs = None);
+        self.node
+            .rank_started(rank, pid.and_then(process::affinity))?;
+        self.pmi
+            .entry(rank)
+            .and_modify(|(_, theirs)| *theirs = None);
         if let Some(pidfd) = pidfd {
-            watch(network.sockets.registry(), pidfd.as_raw_fd(), Token(FIRST_RANK + rank as usize))?;
+            watch(
+                network.sockets.registry(),
+                pidfd.as_raw_fd(),
+                Token(FIRST_RANK + rank as usize),
+            )?;
             self.pidfds.insert(rank, pidfd);
         }
         Ok(())
     }
 
-    pub fn rank_exited(&mut self, rank: Rank, exit: Exit, network: &mut Network, now: Time) -> Result<()> {
+    pub fn rank_exited(
+        &mut self,
+        rank: Rank,
+        exit: Exit,
+        network: &mut Network,
+        now: Time,
+    ) -> Result<()> {
         // MPICH sends its abort and exits without waiting, so its last words are read first.
         if let Some((connection, _)) = self.pmi.remove(&rank) {
             network.sockets.read(connection, &mut At(self, now));
@@ -128,10 +169,19 @@ impl Server {
 
     fn accept_clients(&mut self, network: &mut Network, now: Time) -> Result<()> {
         while let Some((listener, address)) = &self.pmix {
-            let Some((socket, from)) = listen::accept(listener)? else { break };
+            let Some((socket, from)) = listen::accept(listener)? else {
+                break;
+            };
             match socket_owner::of(from, *address)? {
-                Some(user) if user == self.user => network.sockets.add_client(self.node.pmix_client(now), socket, true),
-                user => tracing::debug!(?user, "refused a PMIx connection that is not the job user's"),
+                Some(user) if user == self.user => {
+                    network
+                        .sockets
+                        .add_client(self.node.pmix_client(now), socket, true)
+                }
+                user => tracing::debug!(
+                    ?user,
+                    "refused a PMIx connection that is not the job user's"
+                ),
             }
         }
         Ok(())
@@ -146,17 +196,18 @@ impl Role for Server {
     fn advance(&mut self, network: &mut Network, now: Time) {
         // Only now, so that a step without MPI never pays for UCX, and no rank inherits its descriptors.
         if self.node.phase() == Phase::StartingUcx {
-            self.node.ucx_started(network.start_ucx(&self.settings), now);
+            self.node
+                .ucx_started(network.start_ucx(&self.settings), now);
         }
         self.node.advance(now);
     }
 
-    fn next_action(&mut self) -> Option<Action> {
-        self.node.next_action()
+    fn poll_action(&mut self) -> Option<Action> {
+        self.node.poll_action()
     }
 
-    fn deadline(&self) -> Option<Time> {
-        self.node.deadline()
+    fn poll_timeout(&self) -> Option<Time> {
+        self.node.poll_timeout()
     }
 
     fn has_news(&self) -> bool {
@@ -179,10 +230,9 @@ impl Role for Server {
     fn ready(&mut self, token: usize, network: &mut Network, now: Time) {
         let result = match token.checked_sub(FIRST_RANK).map(|rank| rank as Rank) {
             None => self.accept_clients(network, now),
-            Some(rank) => self
-                .pidfds
-                .remove(&rank)
-                .map_or(Ok(()), |pidfd| self.rank_exited(rank, process::exit_of(&pidfd), network, now)),
+            Some(rank) => self.pidfds.remove(&rank).map_or(Ok(()), |pidfd| {
+                self.rank_exited(rank, process::exit_of(&pidfd), network, now)
+            }),
         };
         if let Err(error) = result {
             self.fail(&error, now);
@@ -191,15 +241,22 @@ impl Role for Server {
 
     fn received(&mut self, id: ConnectionId, bytes: &[u8], now: Time) {
         if !id.is_client() {
-            return self.node.links.received(id, bytes, now);
+            return self.node.links.handle_bytes(id, bytes, now);
         }
         if !std::mem::replace(&mut self.has_topology, true) {
-            (self.node.here.host.topology, self.node.here.host.topology_file) = machine::topology_and_file();
+            (
+                self.node.here.machine.topology,
+                self.node.here.machine.topology_file,
+            ) = machine::topology_and_file();
         }
         self.node.client_received(id, bytes, now);
     }
 
     fn closed(&mut self, id: ConnectionId, cause: Cause, now: Time) {
-        if id.is_client() { self.node.client_closed(id, now) } else { self.node.links.closed(id, cause, now) }
+        if id.is_client() {
+            self.node.client_closed(id, now)
+        } else {
+            self.node.links.handle_closed(id, cause, now)
+        }
     }
 }

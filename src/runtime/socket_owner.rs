@@ -5,9 +5,11 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
 
 use bytes::BufMut;
-use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket};
+use nix::sys::socket::{
+    AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket,
+};
 
-use crate::job::error::{ErrorKind, Result};
+use crate::error::{ErrorKind, Result};
 use crate::transport::system;
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
@@ -31,7 +33,9 @@ pub fn of(client: SocketAddr, server: SocketAddr) -> Result<Option<u32>> {
     request.put_u16(client.port());
     request.put_u16(server.port());
     for address in [client, server] {
-        let IpAddr::V4(address) = address.ip() else { return Ok(None) };
+        let IpAddr::V4(address) = address.ip() else {
+            return Ok(None);
+        };
         request.put_slice(&address.octets());
         request.put_bytes(0, 12);
     }
@@ -40,12 +44,16 @@ pub fn of(client: SocketAddr, server: SocketAddr) -> Result<Option<u32>> {
     request.put_u64_ne(u64::MAX);
 
     let mut reply = [0; 512];
-    let asked =
-        socket(AddressFamily::Netlink, SockType::Datagram, SockFlag::SOCK_CLOEXEC, SockProtocol::NetlinkSockDiag)
-            .and_then(|kernel| {
-                send(kernel.as_raw_fd(), &request, MsgFlags::empty())?;
-                recv(kernel.as_raw_fd(), &mut reply, MsgFlags::MSG_DONTWAIT)
-            });
+    let asked = socket(
+        AddressFamily::Netlink,
+        SockType::Datagram,
+        SockFlag::SOCK_CLOEXEC,
+        SockProtocol::NetlinkSockDiag,
+    )
+    .and_then(|kernel| {
+        send(kernel.as_raw_fd(), &request, MsgFlags::empty())?;
+        recv(kernel.as_raw_fd(), &mut reply, MsgFlags::MSG_DONTWAIT)
+    });
     asked.map_err(|error| system::error("cannot ask the kernel who a PMIx client is", error))?;
     let word = |at: usize| u32::from_ne_bytes([0, 1, 2, 3].map(|index| reply[at + index]));
     if u16::from_ne_bytes([reply[4], reply[5]]) == SOCK_DIAG_BY_FAMILY {
@@ -55,9 +63,8 @@ pub fn of(client: SocketAddr, server: SocketAddr) -> Result<Option<u32>> {
     // The kernel gives the same error for a socket that is gone and for a question that it does not
     // know, so it is asked about one that is surely there: our listener.
     match server.port() {
-        0 => {
-            Err(ErrorKind::Unsupported.because("the kernel cannot say who a PMIx client is; load its tcp_diag module"))
-        }
+        0 => Err(ErrorKind::Unsupported
+            .because("the kernel cannot say who a PMIx client is; load its tcp_diag module")),
         _ => of(server, SocketAddr::from(([0; 4], 0))).map(|_| None),
     }
 }
@@ -72,8 +79,13 @@ mod tests {
         let server = listener.local_addr().unwrap();
         let stream = std::net::TcpStream::connect(server).unwrap();
         let client = stream.local_addr().unwrap();
-        assert_eq!(of(client, server), Ok(Some(nix::unistd::geteuid().as_raw())));
-        socket2::SockRef::from(&stream).set_linger(Some(std::time::Duration::ZERO)).unwrap();
+        assert_eq!(
+            of(client, server),
+            Ok(Some(nix::unistd::geteuid().as_raw()))
+        );
+        socket2::SockRef::from(&stream)
+            .set_linger(Some(std::time::Duration::ZERO))
+            .unwrap();
         drop(stream);
         assert_eq!(of(client, server), Ok(None));
     }

@@ -5,22 +5,35 @@ use std::time::Duration;
 
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
-use crate::job::error::Result;
+use crate::error::Result;
 use crate::transport::system;
 
 pub struct Timer(TimerFd);
 
 impl Timer {
     pub fn new() -> Result<Self> {
-        let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK);
-        timer.map(Self).map_err(|error| system::error("cannot make a timer", error))
+        let timer = TimerFd::new(
+            ClockId::CLOCK_MONOTONIC,
+            TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK,
+        );
+        timer
+            .map(Self)
+            .map_err(|error| system::error("cannot make a timer", error))
     }
 
     /// Replaces the deadline. Returns whether that worked.
     pub fn set(&self, delay: Duration) -> bool {
         // Zero would disarm it.
-        let delay = delay.clamp(Duration::from_nanos(1), Duration::from_secs(u32::MAX.into()));
-        self.0.set(Expiration::OneShot(delay.into()), TimerSetTimeFlags::empty()).is_ok()
+        let delay = delay.clamp(
+            Duration::from_nanos(1),
+            Duration::from_secs(u32::MAX.into()),
+        );
+        self.0
+            .set(
+                Expiration::OneShot(delay.into()),
+                TimerSetTimeFlags::empty(),
+            )
+            .is_ok()
     }
 
     /// True once for each deadline that has passed.

@@ -5,7 +5,7 @@
 
 pub mod block;
 mod record;
-pub mod shelf;
+pub mod table;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
@@ -13,12 +13,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use self::shelf::{Shelf, View};
-use crate::job::call::{Answer, Entry, Get, Owner, Reply, Scope, Ticket, Wait};
-use crate::job::error::{Error, ErrorKind, Result};
-use crate::job::time::{Time, Timers};
+use self::table::{KeyTable, View};
+use crate::client::call::{Answer, Get, KeyValue, Owner, Reply, RequestId, Scope, Wait};
+use crate::error::{Error, ErrorKind, Result};
 use crate::job::world::World;
-use crate::job::{NamespaceId, NodeId, Process, Rope, limits};
+use crate::job::{NamespaceId, NodeId, Process};
+use crate::limits;
+use crate::util::chunks::Chunks;
+use crate::util::time::{Time, Timers};
 
 /// A wait that lasts this long is reported to the hub, which knows who is gone.
 pub const SLOW: Duration = Duration::from_millis(250);
@@ -53,18 +55,18 @@ pub enum Source {
 #[derive(Debug)]
 pub enum Output {
     /// The end of a get.
-    Answer(Ticket, Reply),
+    Answer(RequestId, Reply),
     /// A message for another node, or for the hub.
     Fetch(NodeId, Fetch),
     /// The answer to a fetch: a block, or nothing if the asker is up to date.
-    Fetched(NodeId, u64, Rope),
+    Fetched(NodeId, u64, Chunks),
     /// For the hub: these clients have long waited for a rank's first commit. None do, if empty.
-    Waiting(Process, Vec<Ticket>),
+    Waiting(Process, Vec<RequestId>),
 }
 
 #[derive(Debug)]
 enum Asker {
-    Client(Ticket, Get),
+    Client(RequestId, Get),
     Node(NodeId, Fetch),
 }
 
@@ -88,7 +90,7 @@ struct Sent {
     fetch: Fetch,
     to: NodeId,
     epoch: u64,
-    gets: Vec<(Ticket, Get)>,
+    gets: Vec<(RequestId, Get)>,
 }
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -102,7 +104,7 @@ enum Timer {
 #[derive(Debug)]
 pub struct Store {
     /// The keys.
-    pub shelf: Shelf,
+    pub table: KeyTable,
     us: NodeId,
     parked: BTreeMap<Source, Vec<Parked>>,
     parked_bytes: usize,
@@ -121,7 +123,7 @@ impl Store {
     /// An empty store that holds at most `limit` bytes.
     pub fn new(us: NodeId, limit: usize) -> Self {
         Self {
-            shelf: Shelf::new(limit),
+            table: KeyTable::new(limit),
             us,
             parked: BTreeMap::new(),
             parked_bytes: 0,
@@ -137,50 +139,79 @@ impl Store {
     }
 
     /// Stores a commit, and answers those who waited for it.
-    pub fn commit(&mut self, owner: Process, entries: Vec<(Scope, Entry)>, now: Time) -> Result<()> {
-        self.shelf.commit(owner, entries)?;
+    pub fn commit(
+        &mut self,
+        owner: Process,
+        entries: Vec<(Scope, KeyValue)>,
+        now: Time,
+    ) -> Result<()> {
+        self.table.commit(owner, entries)?;
         self.review(Source::Process(owner), now)?;
         self.review(Source::Any(owner.namespace), now)
     }
 
     /// Notes that one of our ranks will commit no more, or that it is back.
     pub fn set_ended(&mut self, owner: Process, ended: bool, now: Time) -> Result<()> {
-        let _ = if ended { self.ended.insert(owner) } else { self.ended.remove(&owner) };
+        let _ = if ended {
+            self.ended.insert(owner)
+        } else {
+            self.ended.remove(&owner)
+        };
         self.review(Source::Process(owner), now)
     }
 
     /// A get of one of our ranks.
-    pub fn get(&mut self, caller: Process, ticket: Ticket, get: Get, world: &World, now: Time) -> Result<()> {
+    pub fn get(
+        &mut self,
+        caller: Process,
+        request: RequestId,
+        get: Get,
+        world: &World,
+        now: Time,
+    ) -> Result<()> {
         let owner = match (get.owner, &get.key) {
             (Owner::Process(owner), _) => Some(owner),
-            (Owner::Any(namespace), Some(key)) => self.shelf.owner_of(namespace, key)?,
-            (Owner::Neighbour, _) => return self.park(Source::Any(caller.namespace), Asker::Client(ticket, get), now),
+            (Owner::Any(namespace), Some(key)) => self.table.owner_of(namespace, key)?,
+            (Owner::Neighbour, _) => {
+                return self.park(
+                    Source::Any(caller.namespace),
+                    Asker::Client(request, get),
+                    now,
+                );
+            }
             (Owner::Any(_), None) => None,
         };
         let Some(owner) = owner else {
             return match get.owner {
                 Owner::Any(namespace) if get.key.is_some() && get.wait != Wait::No => {
-                    self.fetch(Source::Any(namespace), NodeId::HUB, ticket, get, now)
+                    self.fetch(Source::Any(namespace), NodeId::HUB, request, get, now)
                 }
                 _ => Err(not_found()),
             };
         };
-        let node = world.node_of(owner).ok_or_else(|| ErrorKind::NotFound.because("there is no such rank"))?;
+        let node = world
+            .node_of(owner)
+            .ok_or_else(|| ErrorKind::NotFound.because("there is no such rank"))?;
         if node == self.us {
-            return self.park(Source::Process(owner), Asker::Client(ticket, get), now);
+            return self.park(Source::Process(owner), Asker::Client(request, get), now);
         }
-        self.shelf.open(node)?;
-        if !get.refresh && self.shelf.is_current(owner) {
-            let answer = self.read(owner, View::Far, &get);
+        self.table.open(node)?;
+        if !get.refresh && self.table.is_current(owner) {
+            let answer = self.read(owner, View::Remote, &get);
             if answer.is_some() || get.wait == Wait::No {
-                self.outputs.push_back(Output::Answer(ticket, answer.ok_or_else(not_found)));
+                self.outputs
+                    .push_back(Output::Answer(request, answer.ok_or_else(not_found)));
                 return Ok(());
             }
         }
         self.fetch(
             Source::Process(owner),
-            if self.departed.contains(&node) { NodeId::HUB } else { node },
-            ticket,
+            if self.departed.contains(&node) {
+                NodeId::HUB
+            } else {
+                node
+            },
+            request,
             get,
             now,
         )
@@ -193,20 +224,33 @@ impl Store {
 
     /// The answer to one of our fetches.
     pub fn fetched(&mut self, id: u64, blocks: Bytes, world: &World) -> Result<()> {
-        let Some(sent) = self.take_sent(id) else { return Ok(()) };
-        self.shelf.receive(self.us, blocks)?;
+        let Some(sent) = self.take_sent(id) else {
+            return Ok(());
+        };
+        self.table.receive(self.us, blocks)?;
         let owner = match sent.fetch.from {
             Source::Process(owner) => Some(owner),
-            Source::Any(namespace) => self.shelf.owner_of(namespace, &sent.fetch.key.unwrap_or_default())?,
+            Source::Any(namespace) => self
+                .table
+                .owner_of(namespace, &sent.fetch.key.unwrap_or_default())?,
         };
         if let Some((owner, node)) = owner.and_then(|owner| Some((owner, world.node_of(owner)?))) {
-            self.shelf.open(node)?;
-            self.shelf.fetched(owner, sent.epoch);
+            self.table.open(node)?;
+            self.table.fetched(owner, sent.epoch);
         }
-        for (ticket, get) in sent.gets {
-            let view = |owner| if world.node_of(owner) == Some(self.us) { View::Near } else { View::Far };
+        for (request, get) in sent.gets {
+            let view = |owner| {
+                if world.node_of(owner) == Some(self.us) {
+                    View::Local
+                } else {
+                    View::Remote
+                }
+            };
             let answer = owner.and_then(|owner| self.read(owner, view(owner), &get));
-            self.outputs.push_back(Output::Answer(ticket, answer.ok_or_else(|| missing(get.wait))));
+            self.outputs.push_back(Output::Answer(
+                request,
+                answer.ok_or_else(|| missing(get.wait)),
+            ));
         }
         Ok(())
     }
@@ -216,14 +260,23 @@ impl Store {
         self.departed.insert(node);
         for sent in self.sent.values_mut().filter(|sent| sent.to == node) {
             sent.to = NodeId::HUB;
-            self.outputs.push_back(Output::Fetch(NodeId::HUB, sent.fetch.clone()));
+            self.outputs
+                .push_back(Output::Fetch(NodeId::HUB, sent.fetch.clone()));
         }
     }
 
     /// Takes the nodes that still wait for an answer from us. They have to ask the hub instead.
     pub fn take_askers(&mut self) -> Vec<NodeId> {
         let askers = std::mem::take(&mut self.parked).into_values().flatten();
-        askers.filter_map(|parked| if let Asker::Node(node, _) = parked.asker { Some(node) } else { None }).collect()
+        askers
+            .filter_map(|parked| {
+                if let Asker::Node(node, _) = parked.asker {
+                    Some(node)
+                } else {
+                    None
+                }
+            })
+            .collect()
     }
 
     /// Does all that is due.
@@ -234,7 +287,9 @@ impl Store {
                 Timer::Slow(owner) => self.report(owner, true),
                 Timer::Sent(_, id) => {
                     let gets = self.take_sent(id).into_iter().flat_map(|sent| sent.gets);
-                    self.outputs.extend(gets.map(|(ticket, get)| Output::Answer(ticket, Err(missing(get.wait)))));
+                    self.outputs.extend(
+                        gets.map(|(request, get)| Output::Answer(request, Err(missing(get.wait)))),
+                    );
                 }
             }
         }
@@ -242,46 +297,83 @@ impl Store {
     }
 
     /// When [`Self::advance`] is next needed.
-    pub fn deadline(&self) -> Option<Time> {
+    pub fn poll_timeout(&self) -> Option<Time> {
         self.timers.next()
     }
 
     /// The next piece of work.
-    pub fn next_output(&mut self) -> Option<Output> {
+    pub fn poll_output(&mut self) -> Option<Output> {
         self.outputs.pop_front()
     }
 
     fn read(&self, owner: Process, view: View, get: &Get) -> Option<Answer> {
-        let record = self.shelf.record(owner, view).filter(|record| record.version > 0)?;
+        let record = self
+            .table
+            .record(owner, view)
+            .filter(|record| record.version > 0)?;
         let asked = match &get.key {
             Some(key) => Some(record.get(key)?),
             None => None,
         };
-        let others = record.since(get.others_since.unwrap_or(u64::MAX)).map(|(_, entry)| entry);
-        let entries = asked.into_iter().chain(others.filter(|entry| Some(&entry.key) != get.key.as_ref()));
-        Some(Answer::Values { owner, version: record.version, entries: entries.cloned().collect() })
+        let others = record
+            .since(get.others_since.unwrap_or(u64::MAX))
+            .map(|(_, entry)| entry);
+        let entries = asked
+            .into_iter()
+            .chain(others.filter(|entry| Some(&entry.key) != get.key.as_ref()));
+        Some(Answer::Values {
+            owner,
+            version: record.version,
+            entries: entries.cloned().collect(),
+        })
     }
 
-    fn fetch(&mut self, from: Source, to: NodeId, ticket: Ticket, get: Get, now: Time) -> Result<()> {
+    fn fetch(
+        &mut self,
+        from: Source,
+        to: NodeId,
+        request: RequestId,
+        get: Get,
+        now: Time,
+    ) -> Result<()> {
         // A get with a deadline or a refresh of its own cannot share a fetch that left earlier.
-        let (epoch, shares) = (self.shelf.epoch(), !get.refresh && !matches!(get.wait, Wait::For(_)));
-        let mut earlier = self.sent.range_mut((from, 0)..=(from, u64::MAX)).map(|(_, sent)| sent);
-        if let Some(sent) =
-            earlier.find(|sent| shares && (sent.epoch, &sent.fetch.key, sent.fetch.wait) == (epoch, &get.key, get.wait))
-        {
-            sent.gets.push((ticket, get));
+        let (epoch, shares) = (
+            self.table.epoch(),
+            !get.refresh && !matches!(get.wait, Wait::For(_)),
+        );
+        let mut earlier = self
+            .sent
+            .range_mut((from, 0)..=(from, u64::MAX))
+            .map(|(_, sent)| sent);
+        if let Some(sent) = earlier.find(|sent| {
+            shares && (sent.epoch, &sent.fetch.key, sent.fetch.wait) == (epoch, &get.key, get.wait)
+        }) {
+            sent.gets.push((request, get));
             return Ok(());
         }
         limits::check("open fetches", self.sent.len(), limits::PENDING)?;
         self.last_fetch += 1;
         let have = match from {
-            Source::Process(owner) => self.shelf.record(owner, View::Far).map_or(0, |record| record.version),
+            Source::Process(owner) => self
+                .table
+                .record(owner, View::Remote)
+                .map_or(0, |record| record.version),
             Source::Any(_) => 0,
         };
-        let fetch = Fetch { id: self.last_fetch, from, key: get.key.clone(), have, wait: get.wait };
+        let fetch = Fetch {
+            id: self.last_fetch,
+            from,
+            key: get.key.clone(),
+            have,
+            wait: get.wait,
+        };
         match (from, get.wait) {
-            (_, Wait::For(limit)) => self.timers.set(now.saturating_add(limit), Timer::Sent(from, fetch.id)),
-            (Source::Any(_), Wait::Briefly) => self.timers.set(now + BRIEF, Timer::Sent(from, fetch.id)),
+            (_, Wait::For(limit)) => self
+                .timers
+                .set(now.saturating_add(limit), Timer::Sent(from, fetch.id)),
+            (Source::Any(_), Wait::Briefly) => {
+                self.timers.set(now + BRIEF, Timer::Sent(from, fetch.id))
+            }
             _ => {}
         }
         if let (Source::Process(owner), 0) = (from, have) {
@@ -289,7 +381,15 @@ impl Store {
         }
         self.outputs.push_back(Output::Fetch(to, fetch.clone()));
         self.sources.insert(fetch.id, from);
-        self.sent.insert((from, fetch.id), Sent { fetch, to, epoch, gets: vec![(ticket, get)] });
+        self.sent.insert(
+            (from, fetch.id),
+            Sent {
+                fetch,
+                to,
+                epoch,
+                gets: vec![(request, get)],
+            },
+        );
         Ok(())
     }
 
@@ -304,9 +404,19 @@ impl Store {
 
     fn park(&mut self, source: Source, asker: Asker, now: Time) -> Result<()> {
         let is_client = matches!(asker, Asker::Client(..));
-        let Some(parked) = self.try_to_answer(source, Parked { asker, deadline: None }, now)? else { return Ok(()) };
+        let Some(parked) = self.try_to_answer(
+            source,
+            Parked {
+                asker,
+                deadline: None,
+            },
+            now,
+        )?
+        else {
+            return Ok(());
+        };
         self.parked_bytes += parked.weight();
-        self.shelf.check_room(self.parked_bytes)?;
+        self.table.check_room(self.parked_bytes)?;
         self.parked.entry(source).or_default().push(parked);
         if let (Source::Process(owner), true) = (source, is_client) {
             self.timers.set(now + SLOW, Timer::Slow(owner));
@@ -329,27 +439,42 @@ impl Store {
     }
 
     /// Answers a get or fetch for one of our ranks' keys, or gives it back if it has to wait.
-    fn try_to_answer(&mut self, source: Source, mut parked: Parked, now: Time) -> Result<Option<Parked>> {
+    fn try_to_answer(
+        &mut self,
+        source: Source,
+        mut parked: Parked,
+        now: Time,
+    ) -> Result<Option<Parked>> {
         let (key, wait, view) = match &parked.asker {
-            Asker::Client(_, get) => (&get.key, get.wait, View::Near),
-            Asker::Node(_, fetch) => (&fetch.key, fetch.wait, View::Far),
+            Asker::Client(_, get) => (&get.key, get.wait, View::Local),
+            Asker::Node(_, fetch) => (&fetch.key, fetch.wait, View::Remote),
         };
         let owner = match source {
             Source::Process(owner) => Some(owner),
             // Only our own ranks have a near view. A copy here could be older than its owner's.
-            Source::Any(namespace) => self.shelf.owner_of(namespace, &key.clone().unwrap_or_default())?,
+            Source::Any(namespace) => self
+                .table
+                .owner_of(namespace, &key.clone().unwrap_or_default())?,
         };
-        let owner = owner.filter(|owner| self.shelf.record(*owner, View::Near).is_some() || self.ended.contains(owner));
-        let record = owner.and_then(|owner| self.shelf.record(owner, view));
-        let found = record.is_some_and(|record| key.as_ref().is_none_or(|key| record.get(key).is_some()));
+        let owner = owner.filter(|owner| {
+            self.table.record(*owner, View::Local).is_some() || self.ended.contains(owner)
+        });
+        let record = owner.and_then(|owner| self.table.record(owner, view));
+        let found =
+            record.is_some_and(|record| key.as_ref().is_none_or(|key| record.get(key).is_some()));
         let limit = match wait {
             Wait::No => Some(Duration::ZERO),
             Wait::Briefly if record.is_some() || matches!(source, Source::Any(_)) => Some(BRIEF),
             Wait::For(limit) => Some(limit),
             Wait::Briefly | Wait::Forever => None,
         };
-        let (is_new, ended) = (parked.deadline.is_none(), owner.is_some_and(|owner| self.ended.contains(&owner)));
-        parked.deadline = parked.deadline.or(limit.map(|limit| now.saturating_add(limit)));
+        let (is_new, ended) = (
+            parked.deadline.is_none(),
+            owner.is_some_and(|owner| self.ended.contains(&owner)),
+        );
+        parked.deadline = parked
+            .deadline
+            .or(limit.map(|limit| now.saturating_add(limit)));
         if !found && !ended && parked.deadline.is_none_or(|deadline| now < deadline) {
             if let Some(deadline) = parked.deadline.filter(|_| is_new) {
                 self.timers.set(deadline, Timer::Parked(source));
@@ -357,13 +482,18 @@ impl Store {
             return Ok(Some(parked));
         }
         match parked.asker {
-            Asker::Client(ticket, get) => {
+            Asker::Client(request, get) => {
                 let answer = owner.and_then(|owner| self.read(owner, view, &get));
-                self.outputs.push_back(Output::Answer(ticket, answer.ok_or_else(|| missing(wait))));
+                self.outputs
+                    .push_back(Output::Answer(request, answer.ok_or_else(|| missing(wait))));
             }
             Asker::Node(node, fetch) if found || matches!(source, Source::Process(_)) => {
-                let changes = self.shelf.changes(self.us, owner.into_iter(), fetch.have);
-                self.outputs.push_back(Output::Fetched(node, fetch.id, changes.unwrap_or_default()));
+                let changes = self.table.changes(self.us, owner.into_iter(), fetch.have);
+                self.outputs.push_back(Output::Fetched(
+                    node,
+                    fetch.id,
+                    changes.unwrap_or_default(),
+                ));
             }
             Asker::Node(..) => {}
         }
@@ -376,18 +506,32 @@ impl Store {
             return;
         }
         let source = Source::Process(owner);
-        let parked = self.parked.get(&source).into_iter().flatten().filter_map(|parked| match &parked.asker {
-            Asker::Client(ticket, get) => Some((*ticket, get)),
-            Asker::Node(..) => None,
-        });
-        let sent = self.sent.range((source, 0)..=(source, u64::MAX)).flat_map(|(_, sent)| &sent.gets);
-        let gets = parked.chain(sent.map(|(ticket, get)| (*ticket, get)));
-        let uncommitted = self.shelf.record(owner, View::Far).is_none();
-        let tickets: Vec<_> =
-            gets.filter(|(_, get)| uncommitted && get.wait != Wait::No).map(|(ticket, _)| ticket).collect();
-        let changed = if tickets.is_empty() { self.reported.remove(&owner) } else { self.reported.insert(owner) };
+        let parked = self
+            .parked
+            .get(&source)
+            .into_iter()
+            .flatten()
+            .filter_map(|parked| match &parked.asker {
+                Asker::Client(request, get) => Some((*request, get)),
+                Asker::Node(..) => None,
+            });
+        let sent = self
+            .sent
+            .range((source, 0)..=(source, u64::MAX))
+            .flat_map(|(_, sent)| &sent.gets);
+        let gets = parked.chain(sent.map(|(request, get)| (*request, get)));
+        let uncommitted = self.table.record(owner, View::Remote).is_none();
+        let requests: Vec<_> = gets
+            .filter(|(_, get)| uncommitted && get.wait != Wait::No)
+            .map(|(request, _)| request)
+            .collect();
+        let changed = if requests.is_empty() {
+            self.reported.remove(&owner)
+        } else {
+            self.reported.insert(owner)
+        };
         if changed {
-            self.outputs.push_back(Output::Waiting(owner, tickets));
+            self.outputs.push_back(Output::Waiting(owner, requests));
         }
     }
 }
@@ -397,5 +541,9 @@ fn not_found() -> Error {
 }
 
 fn missing(wait: Wait) -> Error {
-    if matches!(wait, Wait::For(_)) { ErrorKind::Timeout.because("the key did not come in time") } else { not_found() }
+    if matches!(wait, Wait::For(_)) {
+        ErrorKind::Timeout.because("the key did not come in time")
+    } else {
+        not_found()
+    }
 }

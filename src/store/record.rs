@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
 
-use crate::job::call::Entry;
+use crate::client::call::KeyValue;
 
 /// Roughly what an entry costs beyond its key and value.
 const OVERHEAD: usize = 160;
@@ -18,20 +18,24 @@ pub struct Record {
     /// Roughly the memory that it holds.
     pub bytes: usize,
     by_key: FxHashMap<Bytes, u64>,
-    by_version: BTreeMap<u64, Entry>,
+    by_version: BTreeMap<u64, KeyValue>,
 }
 
 impl Record {
     /// The entry for a key.
-    pub fn get(&self, key: &[u8]) -> Option<&Entry> {
+    pub fn get(&self, key: &[u8]) -> Option<&KeyValue> {
         self.by_version.get(self.by_key.get(key)?)
     }
 
     /// Adds or overwrites an entry.
-    pub fn set(&mut self, version: u64, entry: Entry) {
-        let size = |entry: &Entry| entry.key.len() + entry.value.len() + OVERHEAD;
+    pub fn set(&mut self, version: u64, entry: KeyValue) {
+        let size = |entry: &KeyValue| entry.key.len() + entry.value.len() + OVERHEAD;
         // Removed, not overwritten: the old key would keep its whole message alive.
-        if let Some(old) = self.by_key.remove(&entry.key).and_then(|version| self.by_version.remove(&version)) {
+        if let Some(old) = self
+            .by_key
+            .remove(&entry.key)
+            .and_then(|version| self.by_version.remove(&version))
+        {
             self.bytes -= size(&old);
         }
         self.bytes += size(&entry);
@@ -40,7 +44,9 @@ impl Record {
     }
 
     /// The entries that changed after a version, oldest first.
-    pub fn since(&self, version: u64) -> impl Iterator<Item = (u64, &Entry)> {
-        self.by_version.range(version.saturating_add(1)..).map(|(version, entry)| (*version, entry))
+    pub fn since(&self, version: u64) -> impl Iterator<Item = (u64, &KeyValue)> {
+        self.by_version
+            .range(version.saturating_add(1)..)
+            .map(|(version, entry)| (*version, entry))
     }
 }

@@ -8,9 +8,9 @@ use nix::net::if_::InterfaceFlags;
 use socket2::{Domain, Socket, Type};
 
 use super::system;
+use crate::error::{ErrorKind, Result, invalid};
 use crate::job::contact::Contact;
-use crate::job::error::{ErrorKind, Result, invalid};
-use crate::job::settings::Settings;
+use crate::settings::Settings;
 
 /// Every node of a large job calls the hub at once. The kernel caps this at `somaxconn`.
 const BACKLOG: i32 = 65535;
@@ -27,13 +27,25 @@ pub struct Listeners {
 /// The addresses of the interfaces that are up, with their names. Link-local ones are left out,
 /// since they mean nothing without their interface.
 pub fn interfaces() -> Result<Vec<(String, IpAddr)>> {
-    let all = nix::ifaddrs::getifaddrs().map_err(|error| system::error("cannot list the network interfaces", error))?;
-    let usable = all.filter(|interface| interface.flags.contains(InterfaceFlags::IFF_UP)).filter_map(|interface| {
-        let address = interface.address?;
-        let six =
-            address.as_sockaddr_in6().map(|six| six.ip()).filter(|six| !six.is_unicast_link_local()).map(IpAddr::from);
-        Some((interface.interface_name, address.as_sockaddr_in().map(|four| four.ip().into()).or(six)?))
-    });
+    let all = nix::ifaddrs::getifaddrs()
+        .map_err(|error| system::error("cannot list the network interfaces", error))?;
+    let usable = all
+        .filter(|interface| interface.flags.contains(InterfaceFlags::IFF_UP))
+        .filter_map(|interface| {
+            let address = interface.address?;
+            let six = address
+                .as_sockaddr_in6()
+                .map(|six| six.ip())
+                .filter(|six| !six.is_unicast_link_local())
+                .map(IpAddr::from);
+            Some((
+                interface.interface_name,
+                address
+                    .as_sockaddr_in()
+                    .map(|four| four.ip().into())
+                    .or(six)?,
+            ))
+        });
     Ok(usable.collect())
 }
 
@@ -41,11 +53,15 @@ pub fn interfaces() -> Result<Vec<(String, IpAddr)>> {
 pub fn listen(settings: &Settings, loopback_only: bool) -> Result<Listeners> {
     let mut chosen = vec![IpAddr::from(Ipv4Addr::LOCALHOST)];
     if !loopback_only {
-        let allowed = interfaces()?.into_iter().filter(|(name, address)| settings.interfaces.allows(name, *address));
+        let allowed = interfaces()?
+            .into_iter()
+            .filter(|(name, address)| settings.interfaces.allows(name, *address));
         chosen = allowed.map(|(_, address)| address).collect();
     }
     chosen.sort_by_key(|address| (address.is_loopback(), address.is_ipv6()));
-    let first = *chosen.first().ok_or_else(|| invalid("ROLLCALL_INTERFACES matches no interface that is up"))?;
+    let first = *chosen
+        .first()
+        .ok_or_else(|| invalid("ROLLCALL_INTERFACES matches no interface that is up"))?;
     // To another machine, our loopback address is its own.
     chosen.retain(|address| !address.is_loopback() || *address == first);
     chosen.truncate(Contact::MOST_ADDRESSES);
@@ -57,11 +73,19 @@ pub fn listen(settings: &Settings, loopback_only: bool) -> Result<Listeners> {
             Ipv4Addr::UNSPECIFIED.into()
         };
         let (socket, bound) = bind(any, settings.ports.clone())?;
-        let addresses = chosen.into_iter().map(|address| SocketAddr::new(address, bound.port())).collect();
-        return Ok(Listeners { sockets: vec![socket], addresses });
+        let addresses = chosen
+            .into_iter()
+            .map(|address| SocketAddr::new(address, bound.port()))
+            .collect();
+        return Ok(Listeners {
+            sockets: vec![socket],
+            addresses,
+        });
     }
-    let (bound, failed): (Vec<_>, Vec<_>) =
-        chosen.into_iter().map(|address| bind(address, settings.ports.clone())).partition(Result::is_ok);
+    let (bound, failed): (Vec<_>, Vec<_>) = chosen
+        .into_iter()
+        .map(|address| bind(address, settings.ports.clone()))
+        .partition(Result::is_ok);
     if let Some(Err(error)) = failed.into_iter().next().filter(|_| bound.is_empty()) {
         return Err(error);
     }
@@ -72,7 +96,8 @@ pub fn listen(settings: &Settings, loopback_only: bool) -> Result<Listeners> {
 /// Listens on one address, on a free port of the range or on any.
 pub fn bind(address: IpAddr, ports: Option<RangeInclusive<u16>>) -> Result<(Socket, SocketAddr)> {
     let Some(ports) = ports else {
-        return bind_to(SocketAddr::new(address, 0)).map_err(|error| system::error("cannot listen", error));
+        return bind_to(SocketAddr::new(address, 0))
+            .map_err(|error| system::error("cannot listen", error));
     };
     // A random start keeps the steps of a busy machine out of each other's way.
     let start = usize::from(u16::from_ne_bytes(system::random()?)) % ports.len();
@@ -83,12 +108,17 @@ pub fn bind(address: IpAddr, ports: Option<RangeInclusive<u16>>) -> Result<(Sock
         }
     }
     let (first, last) = ports.into_inner();
-    Err(ErrorKind::Exhausted
-        .because(format!("out of ports: all of {first}-{last} are in use; widen ROLLCALL_PORTS or SrunPortRange")))
+    Err(ErrorKind::Exhausted.because(format!(
+        "out of ports: all of {first}-{last} are in use; widen ROLLCALL_PORTS or SrunPortRange"
+    )))
 }
 
 fn bind_to(address: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    let socket = Socket::new(
+        Domain::for_address(address),
+        Type::STREAM.nonblocking(),
+        None,
+    )?;
     socket.set_reuse_address(address.port() != 0)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
@@ -106,12 +136,19 @@ pub fn accept(listener: &Socket) -> Result<Option<(Socket, SocketAddr)>> {
     loop {
         match listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) {
             Ok((socket, from)) => {
-                return Ok(from
-                    .as_socket()
-                    .map(|from| (socket, SocketAddr::new(from.ip().to_canonical(), from.port()))));
+                return Ok(from.as_socket().map(|from| {
+                    (
+                        socket,
+                        SocketAddr::new(from.ip().to_canonical(), from.port()),
+                    )
+                }));
             }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
-            Err(error) if matches!(error.kind(), io::ErrorKind::ConnectionAborted | io::ErrorKind::Interrupted) => {}
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::ConnectionAborted | io::ErrorKind::Interrupted
+                ) => {}
             Err(error) => return Err(system::error("cannot accept a connection", error)),
         }
     }

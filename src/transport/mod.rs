@@ -10,9 +10,9 @@ use mio::{Interest, Registry, Token};
 
 pub use self::sockets::Sockets;
 use self::ucx::Ucx;
-use crate::job::error::Result;
-use crate::job::settings::Settings;
+use crate::error::Result;
 use crate::link::{Action, Address, Cause, ConnectionId};
+use crate::settings::Settings;
 
 /// A connection's token is its number. Everything else that is polled has one from here up.
 pub const FIRST_OTHER_TOKEN: usize = 1 << 48;
@@ -40,13 +40,20 @@ pub struct Network {
 impl Network {
     /// No connections yet.
     pub fn new(registry: Registry, settings: &Settings) -> Self {
-        Self { sockets: Sockets::new(registry, settings.timeout), ucx: None }
+        Self {
+            sockets: Sockets::new(registry, settings.timeout),
+            ucx: None,
+        }
     }
 
     /// Starts our one UCX worker, and returns its address.
     pub fn start_ucx(&mut self, settings: &Settings) -> Result<bytes::Bytes> {
         let ucx = Ucx::start(settings)?;
-        let registered = self.sockets.registry().register(&mut SourceFd(&ucx.descriptor()), UCX, Interest::READABLE);
+        let registered = self.sockets.registry().register(
+            &mut SourceFd(&ucx.descriptor()),
+            UCX,
+            Interest::READABLE,
+        );
         registered.map_err(|error| system::error("cannot poll UCX", error))?;
         Ok(self.ucx.insert(ucx).address())
     }
@@ -69,7 +76,10 @@ impl Network {
     pub fn ready(&mut self, event: &mio::event::Event, receiver: &mut impl Receiver) -> bool {
         match (event.token(), &mut self.ucx) {
             (UCX, Some(ucx)) => ucx.wake(),
-            (Token(token @ ..FIRST_OTHER_TOKEN), _) => self.sockets.ready(ConnectionId(token as u64), event, receiver),
+            (Token(token @ ..FIRST_OTHER_TOKEN), _) => {
+                self.sockets
+                    .ready(ConnectionId(token as u64), event, receiver)
+            }
             _ => return false,
         }
         true

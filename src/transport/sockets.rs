@@ -13,8 +13,8 @@ use rustc_hash::FxHashMap;
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 
 use super::{Receiver, system};
-use crate::job::Rope;
 use crate::link::{Cause, ConnectionId};
+use crate::util::chunks::Chunks;
 
 /// Small enough to stay in the cache between the kernel's copy and ours.
 const READ_SIZE: usize = 256 << 10;
@@ -55,7 +55,15 @@ impl Sockets {
     pub(super) fn new(registry: Registry, timeout: Duration) -> Self {
         let patience = (timeout / 4).clamp(Duration::from_secs(1), Duration::from_secs(10));
         let (connections, touched, unread, failed) = Default::default();
-        Self { registry, patience, connections, buffer: vec![0; FIRST_READ_SIZE], touched, unread, failed }
+        Self {
+            registry,
+            patience,
+            connections,
+            buffer: vec![0; FIRST_READ_SIZE],
+            touched,
+            unread,
+            failed,
+        }
     }
 
     /// Where other descriptors can be polled too.
@@ -65,7 +73,9 @@ impl Sockets {
 
     /// Takes an accepted connection of a link.
     pub fn add_link(&mut self, id: ConnectionId, socket: Socket) {
-        let added = self.watch_over(&socket).and_then(|()| self.add(id, socket, false, false));
+        let added = self
+            .watch_over(&socket)
+            .and_then(|()| self.add(id, socket, false, false));
         self.check(id, added);
     }
 
@@ -77,7 +87,9 @@ impl Sockets {
 
     /// Reads what a connection has, whether or not it was said to be ready.
     pub fn read(&mut self, id: ConnectionId, receiver: &mut impl Receiver) {
-        let Some(connection) = self.connections.get_mut(&id) else { return };
+        let Some(connection) = self.connections.get_mut(&id) else {
+            return;
+        };
         // A client that does not read its replies is not read either.
         if id.is_client() && connection.blocked && !connection.hung_up {
             return;
@@ -105,7 +117,9 @@ impl Sockets {
 
     /// Gives the connections that had more to read another turn.
     pub fn catch_up(&mut self, receiver: &mut impl Receiver) {
-        std::mem::take(&mut self.unread).into_iter().for_each(|id| self.read(id, receiver));
+        std::mem::take(&mut self.unread)
+            .into_iter()
+            .for_each(|id| self.read(id, receiver));
     }
 
     pub(super) fn is_behind(&self) -> bool {
@@ -113,7 +127,12 @@ impl Sockets {
     }
 
     pub(super) fn dial(&mut self, id: ConnectionId, address: SocketAddr) {
-        let dialed = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None).and_then(|socket| {
+        let dialed = Socket::new(
+            Domain::for_address(address),
+            Type::STREAM.nonblocking(),
+            None,
+        )
+        .and_then(|socket| {
             socket.set_tcp_nodelay(true)?;
             self.watch_over(&socket)?;
             match socket.connect(&address.into()) {
@@ -124,10 +143,15 @@ impl Sockets {
         self.check(id, dialed);
     }
 
-    pub(super) fn write(&mut self, id: ConnectionId, bytes: Rope) {
-        let Some(connection) = self.connections.get_mut(&id) else { return };
-        self.touched.extend(connection.queue.is_empty().then_some(id));
-        connection.queue.extend(bytes.into_iter().filter(|piece| !piece.is_empty()));
+    pub(super) fn write(&mut self, id: ConnectionId, bytes: Chunks) {
+        let Some(connection) = self.connections.get_mut(&id) else {
+            return;
+        };
+        self.touched
+            .extend(connection.queue.is_empty().then_some(id));
+        connection
+            .queue
+            .extend(bytes.into_iter().filter(|piece| !piece.is_empty()));
         connection.unanswered = false;
     }
 
@@ -136,21 +160,37 @@ impl Sockets {
         if let Some(mut connection) = self.connections.remove(&id) {
             let _ = connection.connecting || connection.send().is_ok();
             // A forked child that has yet to exec keeps the socket open, and with it this registration.
-            let _ = self.registry.deregister(&mut SourceFd(&connection.socket.as_raw_fd()));
+            let _ = self
+                .registry
+                .deregister(&mut SourceFd(&connection.socket.as_raw_fd()));
         }
     }
 
     pub(super) fn reset(&mut self, id: ConnectionId) {
-        self.connections.get(&id).map(|connection| connection.socket.set_linger(Some(Duration::ZERO)));
+        self.connections
+            .get(&id)
+            .map(|connection| connection.socket.set_linger(Some(Duration::ZERO)));
         self.close(id);
     }
 
     pub(super) fn close_all(&mut self) {
-        self.connections.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.close(id));
+        self.connections
+            .keys()
+            .copied()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|id| self.close(id));
     }
 
-    pub(super) fn ready(&mut self, id: ConnectionId, event: &mio::event::Event, receiver: &mut impl Receiver) {
-        let Some(connection) = self.connections.get_mut(&id) else { return };
+    pub(super) fn ready(
+        &mut self,
+        id: ConnectionId,
+        event: &mio::event::Event,
+        receiver: &mut impl Receiver,
+    ) {
+        let Some(connection) = self.connections.get_mut(&id) else {
+            return;
+        };
         if connection.connecting {
             if let Some(error) = connection.socket.take_error().unwrap_or_else(Some) {
                 return self.check(id, Err(error));
@@ -169,10 +209,17 @@ impl Sockets {
     pub(super) fn flush(&mut self, receiver: &mut impl Receiver) -> bool {
         for index in 0..self.touched.len() {
             let id = self.touched[index];
-            let Some(connection) = self.connections.get_mut(&id).filter(|connection| !connection.connecting) else {
+            let Some(connection) = self
+                .connections
+                .get_mut(&id)
+                .filter(|connection| !connection.connecting)
+            else {
                 continue;
             };
-            if let Err(error) = connection.send().and_then(|()| connection.poll_for_room(id, &self.registry)) {
+            if let Err(error) = connection
+                .send()
+                .and_then(|()| connection.poll_for_room(id, &self.registry))
+            {
                 // What it sent before it went away still counts.
                 while let Ok(length @ 1..) = (&connection.socket).read(&mut self.buffer) {
                     receiver.received(id, &self.buffer[..length]);
@@ -181,26 +228,45 @@ impl Sockets {
             }
         }
         for id in &self.touched {
-            if let Some(connection) = self.connections.get_mut(id).filter(|connection| connection.unanswered) {
+            if let Some(connection) = self
+                .connections
+                .get_mut(id)
+                .filter(|connection| connection.unanswered)
+            {
                 connection.unanswered = false;
                 let _ = connection.socket.set_tcp_quickack(true);
             }
         }
         self.touched.clear();
         let any = !self.failed.is_empty();
-        self.failed.drain(..).for_each(|(id, cause)| receiver.closed(id, cause));
+        self.failed
+            .drain(..)
+            .for_each(|(id, cause)| receiver.closed(id, cause));
         any
     }
 
     /// Has the kernel notice a peer that is cut off. It answers for a process that is only stopped.
     fn watch_over(&self, socket: &Socket) -> io::Result<()> {
-        socket
-            .set_tcp_keepalive(&TcpKeepalive::new().with_time(self.patience).with_interval(Duration::from_secs(1)))?;
+        socket.set_tcp_keepalive(
+            &TcpKeepalive::new()
+                .with_time(self.patience)
+                .with_interval(Duration::from_secs(1)),
+        )?;
         socket.set_tcp_user_timeout(Some(self.patience + Duration::from_secs(2)))
     }
 
-    fn add(&mut self, id: ConnectionId, socket: Socket, connecting: bool, wants_quick_ack: bool) -> io::Result<()> {
-        self.registry.register(&mut SourceFd(&socket.as_raw_fd()), Token(id.0 as usize), interest(connecting))?;
+    fn add(
+        &mut self,
+        id: ConnectionId,
+        socket: Socket,
+        connecting: bool,
+        wants_quick_ack: bool,
+    ) -> io::Result<()> {
+        self.registry.register(
+            &mut SourceFd(&socket.as_raw_fd()),
+            Token(id.0 as usize),
+            interest(connecting),
+        )?;
         let queue = VecDeque::new();
         self.connections.insert(
             id,
@@ -220,7 +286,9 @@ impl Sockets {
     fn check(&mut self, id: ConnectionId, result: io::Result<()>) {
         match result {
             Ok(()) => {}
-            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => self.end(id, Cause::Refused),
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                self.end(id, Cause::Refused)
+            }
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => self.end(id, Cause::Closed),
             Err(error) => self.end(id, Cause::Failed(system::cause(error))),
         }
@@ -233,15 +301,26 @@ impl Sockets {
 }
 
 fn interest(blocked: bool) -> Interest {
-    if blocked { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE }
+    if blocked {
+        Interest::READABLE | Interest::WRITABLE
+    } else {
+        Interest::READABLE
+    }
 }
 
 impl Connection {
     fn send(&mut self) -> io::Result<()> {
         while !self.queue.is_empty() {
             let mut pieces = [IoSlice::new(&[]); PIECES_PER_WRITE];
-            let count = pieces.iter_mut().zip(&self.queue).map(|(slot, piece)| *slot = IoSlice::new(piece)).count();
-            let mut sent = match self.socket.send_vectored_with_flags(&pieces[..count], libc::MSG_NOSIGNAL) {
+            let count = pieces
+                .iter_mut()
+                .zip(&self.queue)
+                .map(|(slot, piece)| *slot = IoSlice::new(piece))
+                .count();
+            let mut sent = match self
+                .socket
+                .send_vectored_with_flags(&pieces[..count], libc::MSG_NOSIGNAL)
+            {
                 Ok(sent) => sent,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
@@ -250,7 +329,10 @@ impl Connection {
             while let Some(piece) = self.queue.pop_front_if(|piece| piece.len() <= sent) {
                 sent -= piece.len();
             }
-            self.queue.front_mut().into_iter().for_each(|piece| piece.advance(sent));
+            self.queue
+                .front_mut()
+                .into_iter()
+                .for_each(|piece| piece.advance(sent));
         }
         Ok(())
     }
@@ -261,6 +343,10 @@ impl Connection {
             return Ok(());
         }
         self.blocked = !self.blocked;
-        registry.reregister(&mut SourceFd(&self.socket.as_raw_fd()), Token(id.0 as usize), interest(self.blocked))
+        registry.reregister(
+            &mut SourceFd(&self.socket.as_raw_fd()),
+            Token(id.0 as usize),
+            interest(self.blocked),
+        )
     }
 }

@@ -6,12 +6,16 @@ use std::thread::{Builder, JoinHandle};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::signal::{SigSet, SigmaskHow};
 
-use crate::job::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 /// A failed system call.
 pub fn error(what: &str, error: impl Into<io::Error>) -> Error {
     let error = error.into();
-    let kind = if exhausted(&error).is_some() { ErrorKind::Exhausted } else { ErrorKind::System };
+    let kind = if exhausted(&error).is_some() {
+        ErrorKind::Exhausted
+    } else {
+        ErrorKind::System
+    };
     kind.because(format!("{what}: {}", cause(error)))
 }
 
@@ -45,12 +49,16 @@ fn exhausted(error: &io::Error) -> Option<String> {
 /// Bytes from the kernel's generator.
 pub fn random<const N: usize>() -> Result<[u8; N]> {
     let mut bytes = [0; N];
-    getrandom::fill(&mut bytes).map_err(|error| ErrorKind::System.because(format!("no random numbers: {error}")))?;
+    getrandom::fill(&mut bytes)
+        .map_err(|error| ErrorKind::System.because(format!("no random numbers: {error}")))?;
     Ok(bytes)
 }
 
 /// Starts a thread that never takes a signal meant for the host.
-pub fn spawn<T: Send + 'static>(name: &str, work: impl FnOnce() -> T + Send + 'static) -> Result<JoinHandle<T>> {
+pub fn spawn<T: Send + 'static>(
+    name: &str,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<JoinHandle<T>> {
     let before = SigSet::all()
         .thread_swap_mask(SigmaskHow::SIG_SETMASK)
         .map_err(|cause| error("cannot block signals", cause))?;
@@ -61,11 +69,19 @@ pub fn spawn<T: Send + 'static>(name: &str, work: impl FnOnce() -> T + Send + 's
 
 /// Does work on a thread of its own, for C libraries that change their thread or start others.
 pub fn aside<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    spawn("rollcall-aside", work)?.join().map_err(|panic| internal(&*panic))?
+    spawn("rollcall-aside", work)?
+        .join()
+        .map_err(|panic| internal(&*panic))?
 }
 
 /// The error that a caught panic becomes.
 pub fn internal(panic: &(dyn std::any::Any + Send)) -> Error {
-    let text = panic.downcast_ref::<&str>().copied().or(panic.downcast_ref::<String>().map(String::as_str));
-    ErrorKind::Internal.because(format!("internal error, please report it: {}", text.unwrap_or("a panic")))
+    let text = panic
+        .downcast_ref::<&str>()
+        .copied()
+        .or(panic.downcast_ref::<String>().map(String::as_str));
+    ErrorKind::Internal.because(format!(
+        "internal error, please report it: {}",
+        text.unwrap_or("a panic")
+    ))
 }

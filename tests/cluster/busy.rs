@@ -34,7 +34,12 @@ impl<'a> Busy<'a> {
         let wrapper = r#"sh -c 'echo $$ $PPID >rank.$PMIX_RANK; until [ -e go ]; do sleep 0.05; done; exec "$@"' sh"#;
         let program = command(Stack::PMIX, "pmix_busy stop");
         let mut job = cluster.start(&format!("ROLLCALL_REPORT=1 {launcher} {wrapper} {program}"));
-        let written = |rank| cluster.file(&format!("rank.{rank}")).metadata().is_ok_and(|file| file.len() > 0);
+        let written = |rank| {
+            cluster
+                .file(&format!("rank.{rank}"))
+                .metadata()
+                .is_ok_and(|file| file.len() > 0)
+        };
         job.await_that("all ranks run", |_| (0..8).all(written));
         Self { cluster, job }
     }
@@ -48,12 +53,20 @@ impl<'a> Busy<'a> {
     #[track_caller]
     pub fn advances(&mut self) {
         let before = rounds(&self.job.so_far());
-        self.job.await_that("the job advances", |outcome| rounds(outcome) >= before + 5);
+        self.job
+            .await_that("the job advances", |outcome| rounds(outcome) >= before + 5);
     }
 
     fn process(&self, rank: u32, field: usize) -> Pid {
         let record = fs::read_to_string(self.cluster.file(&format!("rank.{rank}"))).unwrap();
-        Pid::from_raw(record.split_whitespace().nth(field).unwrap().parse().unwrap())
+        Pid::from_raw(
+            record
+                .split_whitespace()
+                .nth(field)
+                .unwrap()
+                .parse()
+                .unwrap(),
+        )
     }
 
     pub fn rank(&self, rank: u32) -> Pid {

@@ -32,12 +32,18 @@ pub fn srun(nodes: u32, per_node: u32) -> String {
 
 /// The same shape from `rollcall run`, on the head alone.
 pub fn simulated(nodes: u32, per_node: u32) -> String {
-    format!("rollcall run -n {} --simulate-nodes {nodes} --oversubscribe", nodes * per_node)
+    format!(
+        "rollcall run -n {} --simulate-nodes {nodes} --oversubscribe",
+        nodes * per_node
+    )
 }
 
 /// `rollcall run` on the cluster's hosts, such as `n1:2,n2:2`.
 pub fn across(cluster: &Cluster, hosts: &str) -> String {
-    format!("rollcall run --launch-agent '{}' -H {hosts}", cluster.launch_agent())
+    format!(
+        "rollcall run --launch-agent '{}' -H {hosts}",
+        cluster.launch_agent()
+    )
 }
 
 pub fn launchers(nodes: u32, per_node: u32) -> [String; 2] {
@@ -60,7 +66,9 @@ pub fn wireup() -> String {
 pub fn passes(nodes: u32, per_node: u32, stack: Stack, line: &str) {
     let command = command(stack, line);
     for launcher in launchers(nodes, per_node) {
-        run(&format!("{launcher} {command}")).passes().says_nothing();
+        run(&format!("{launcher} {command}"))
+            .passes()
+            .says_nothing();
     }
 }
 

@@ -25,8 +25,8 @@ mod launch;
 mod network;
 
 mod deaths;
+mod environments;
 mod faults;
-mod habitats;
 mod mpi;
 #[cfg(feature = "newer-slurm")]
 mod newer_slurm;

@@ -23,7 +23,12 @@ fn hello(stack: Stack) {
 fn abort_sets_the_exit_status(stack: Stack) {
     for status in [7, 0] {
         for launcher in launchers(2, 2) {
-            run(&format!("{launcher} {} 4 {status}", stack.program("mpi_abort"))).exits(status).has_oks(1);
+            run(&format!(
+                "{launcher} {} 4 {status}",
+                stack.program("mpi_abort")
+            ))
+            .exits(status)
+            .has_oks(1);
         }
     }
 }
@@ -34,18 +39,30 @@ fn shared_memory_in_any_layout(stack: Stack) {
     for (launcher, layout) in [
         (format!("{} -m cyclic", srun(3, 2)), "n1 n2 n3 n1 n2 n3"),
         (format!("{} -m plane=2", srun(2, 3)), "n1 n1 n2 n2 n1 n1"),
-        (format!("SLURM_HOSTFILE={hosts} {SRUN} -n6 -m arbitrary"), "n1 n3 n3 n2 n1 n3"),
-        (format!("{} -map-by node", across(shared(), "n1:2,n2:2,n3:2")), "n1 n2 n3 n1 n2 n3"),
+        (
+            format!("SLURM_HOSTFILE={hosts} {SRUN} -n6 -m arbitrary"),
+            "n1 n3 n3 n2 n1 n3",
+        ),
+        (
+            format!("{} -map-by node", across(shared(), "n1:2,n2:2,n3:2")),
+            "n1 n2 n3 n1 n2 n3",
+        ),
     ] {
         let outcome = run(&format!("{launcher} {}", command(stack, "mpi_shared 6")));
-        outcome.passes().require(outcome.stdout.contains(layout), layout);
+        outcome
+            .passes()
+            .require(outcome.stdout.contains(layout), layout);
     }
 }
 
 fn several_programs(stack: Stack) {
     let [first, second] = [0, 1].map(|number| command(stack, &format!("mpi_appnum 4 {number}")));
     let programs = format!("programs.{}", stack.0);
-    std::fs::write(shared().file(&programs), format!("0-1 {first}\n2-3 {second}\n")).unwrap();
+    std::fs::write(
+        shared().file(&programs),
+        format!("0-1 {first}\n2-3 {second}\n"),
+    )
+    .unwrap();
     for line in [
         format!("{} --multi-prog {programs}", srun(2, 2)),
         format!("{SRUN} -w n1 -n2 {first} : -w n2 -n2 {second}"),
@@ -60,14 +77,20 @@ fn several_programs(stack: Stack) {
 fn spawning(stack: Stack, mode: &str) -> [Outcome; 2] {
     let program = command(stack, &format!("mpi_spawn 4 {mode}"));
     let srun = format!("salloc -Q -N2 --ntasks-per-node=4 {SRUN} -N2 -n4 --ntasks-per-node=2");
-    let outcomes = [srun, across(shared(), "n1:4,n2:4 -n 4")].map(|launcher| run(&format!("{launcher} {program}")));
+    let outcomes = [srun, across(shared(), "n1:4,n2:4 -n 4")]
+        .map(|launcher| run(&format!("{launcher} {program}")));
     outcomes.iter().for_each(|outcome| _ = outcome.passes());
     outcomes
 }
 
 fn spawn(stack: Stack) {
     spawning(stack, "once");
-    run(&format!("{} {}", simulated(2, 2), command(stack, "mpi_spawn 4"))).passes();
+    run(&format!(
+        "{} {}",
+        simulated(2, 2),
+        command(stack, "mpi_spawn 4")
+    ))
+    .passes();
 }
 
 fn spawn_multiple(stack: Stack) {
@@ -81,7 +104,12 @@ fn spawn_from_a_spawned_job(stack: Stack) {
 fn spawn_with_no_room(stack: Stack) {
     // One parent, since the libraries do not all tell the others that the call has failed.
     for launcher in [srun(1, 1), across(shared(), "n1:1")] {
-        run(&format!("{launcher} {}", command(stack, "mpi_spawn 1 no-room"))).has_oks(1).says(&["spawn", "5000"]);
+        run(&format!(
+            "{launcher} {}",
+            command(stack, "mpi_spawn 1 no-room")
+        ))
+        .has_oks(1)
+        .says(&["spawn", "5000"]);
     }
 }
 
@@ -91,21 +119,38 @@ fn connect_and_accept(stack: Stack) {
 
 fn twice_in_one_shell(stack: Stack) {
     for launcher in launchers(2, 2) {
-        run(&format!(r#"{launcher} sh -c '"$0" 4 && "$0" 4' {}"#, stack.program("mpi_hello"))).exits(0).has_oks(2);
+        run(&format!(
+            r#"{launcher} sh -c '"$0" 4 && "$0" 4' {}"#,
+            stack.program("mpi_hello")
+        ))
+        .exits(0)
+        .has_oks(2);
     }
 }
 
 #[test]
 fn topology_reordering() {
-    for stack in [Stack::OPENMPI].into_iter().chain(cfg!(feature = "conda-clients").then_some(Stack::OPENMPI5)) {
-        run(&format!("{} {}", srun(3, 2), command(stack, "mpi_reorder 6"))).passes();
+    for stack in [Stack::OPENMPI]
+        .into_iter()
+        .chain(cfg!(feature = "conda-clients").then_some(Stack::OPENMPI5))
+    {
+        run(&format!(
+            "{} {}",
+            srun(3, 2),
+            command(stack, "mpi_reorder 6")
+        ))
+        .passes();
     }
 }
 
 #[test]
 fn a_job_too_large_to_tell_every_rank_the_layout() {
     for launcher in launchers(4, 2) {
-        run(&format!("ROLLCALL_LAYOUT_RANKS=4 {launcher} {}", command(Stack::OPENMPI, "mpi_reorder 8"))).passes();
+        run(&format!(
+            "ROLLCALL_LAYOUT_RANKS=4 {launcher} {}",
+            command(Stack::OPENMPI, "mpi_reorder 8")
+        ))
+        .passes();
     }
 }
 
@@ -123,6 +168,15 @@ fn sessions() {
 fn survivors_shrink_and_finalize() {
     let program = command(Stack::OPENMPI5, "mpi_ulfm 4");
     // One rank is killed by design, and srun reports that.
-    run(&format!("OMPI_MCA_mpi_ft_enable=1 {} -K0 {program}", srun(2, 2))).exits(137).has_oks(1);
-    run(&format!("OMPI_MCA_mpi_ft_enable=1 {} {program}", simulated(2, 2))).has_oks(1);
+    run(&format!(
+        "OMPI_MCA_mpi_ft_enable=1 {} -K0 {program}",
+        srun(2, 2)
+    ))
+    .exits(137)
+    .has_oks(1);
+    run(&format!(
+        "OMPI_MCA_mpi_ft_enable=1 {} {program}",
+        simulated(2, 2)
+    ))
+    .has_oks(1);
 }

@@ -12,53 +12,109 @@ use crate::support::{Cluster, Outcome, Stack, script};
 fn run(line: &str) -> Outcome {
     static CLUSTER: LazyLock<Cluster> = LazyLock::new(|| {
         let release = std::env::var("DEBIAN_RELEASE").unwrap_or("trixie".into());
-        let made = Command::new(script("debian-root")).arg(release).output().unwrap();
-        assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
-        Cluster::slurm(4, &[ALLOW_UCX, ["--root", str::from_utf8(&made.stdout).unwrap().trim()]].concat())
+        let made = Command::new(script("debian-root"))
+            .arg(release)
+            .output()
+            .unwrap();
+        assert!(
+            made.status.success(),
+            "{}",
+            String::from_utf8_lossy(&made.stderr)
+        );
+        Cluster::slurm(
+            4,
+            &[
+                ALLOW_UCX,
+                ["--root", str::from_utf8(&made.stdout).unwrap().trim()],
+            ]
+            .concat(),
+        )
     });
     CLUSTER.run(line)
 }
 
 #[test]
 fn its_own_mpi_libraries_start() {
-    run(&format!("{AS_NOBODY} {} {}", srun(4, 2), command(Stack::OPENMPI, "mpi_hello 8"))).passes();
-    run(&format!("env -u UCX_TLS {} {}", srun(2, 2), command(Stack::MPICH, "mpi_hello 4"))).passes();
+    run(&format!(
+        "{AS_NOBODY} {} {}",
+        srun(4, 2),
+        command(Stack::OPENMPI, "mpi_hello 8")
+    ))
+    .passes();
+    run(&format!(
+        "env -u UCX_TLS {} {}",
+        srun(2, 2),
+        command(Stack::MPICH, "mpi_hello 4")
+    ))
+    .passes();
 }
 
 #[test]
 fn each_path_carries_data() {
     for path in ["tcp", "ucx", "relay"] {
-        run(&format!("ROLLCALL_TRANSPORT={path} ROLLCALL_REPORT=1 {} {}", srun(4, 2), wireup()))
-            .passes()
-            .used_only(path);
+        run(&format!(
+            "ROLLCALL_TRANSPORT={path} ROLLCALL_REPORT=1 {} {}",
+            srun(4, 2),
+            wireup()
+        ))
+        .passes()
+        .used_only(path);
     }
 }
 
 #[test]
 fn layouts_are_true() {
-    run(&format!("{} -m cyclic {}", srun(3, 2), Stack::PMIX.program("pmix_layout"))).passes();
-    let [first, second] = [0, 1].map(|number| command(Stack::OPENMPI, &format!("mpi_appnum 4 {number}")));
+    run(&format!(
+        "{} -m cyclic {}",
+        srun(3, 2),
+        Stack::PMIX.program("pmix_layout")
+    ))
+    .passes();
+    let [first, second] =
+        [0, 1].map(|number| command(Stack::OPENMPI, &format!("mpi_appnum 4 {number}")));
     run(&format!("{SRUN} -w n1 -n2 {first} : -w n2 -n2 {second}")).passes();
-    run(&format!("printf '0-1 {first}\n2-3 {second}\n' >programs; {} --multi-prog programs", srun(2, 2))).passes();
+    run(&format!(
+        "printf '0-1 {first}\n2-3 {second}\n' >programs; {} --multi-prog programs",
+        srun(2, 2)
+    ))
+    .passes();
 }
 
 #[test]
 fn abort_sets_the_exit_status() {
-    run(&format!("{} {}", srun(2, 2), command(Stack::OPENMPI, "mpi_abort 4 7"))).exits(7);
+    run(&format!(
+        "{} {}",
+        srun(2, 2),
+        command(Stack::OPENMPI, "mpi_abort 4 7")
+    ))
+    .exits(7);
 }
 
 #[test]
 fn a_rank_that_never_joins_is_named() {
-    run(&format!("{} {} {}", srun(4, 2), first_in_rank(5, "exit"), wireup())).fails().says(&["rank 5 on n3"]);
+    run(&format!(
+        "{} {} {}",
+        srun(4, 2),
+        first_in_rank(5, "exit"),
+        wireup()
+    ))
+    .fails()
+    .says(&["rank 5 on n3"]);
 }
 
 #[test]
 fn spawn_is_a_further_step() {
     let srun = format!("salloc -Q -N2 --ntasks-per-node=4 {SRUN} -N2 -n4 --ntasks-per-node=2");
-    run(&format!("{srun} {}", command(Stack::OPENMPI, "mpi_spawn 4"))).passes();
+    run(&format!(
+        "{srun} {}",
+        command(Stack::OPENMPI, "mpi_spawn 4")
+    ))
+    .passes();
 }
 
 #[test]
 fn a_step_without_mpi_keeps_its_status() {
-    run(&format!("{} sh -c 'exit 3'", srun(2, 2))).exits(3).says_nothing();
+    run(&format!("{} sh -c 'exit 3'", srun(2, 2)))
+        .exits(3)
+        .says_nothing();
 }

@@ -15,14 +15,27 @@ const PAUSE: Duration = Duration::from_secs(4);
 #[test]
 fn a_stalled_start_is_reported_once_and_goes_on() {
     for (index, launcher) in launchers(4, 2).iter().enumerate() {
-        let slow = first_in_rank(5, &format!("until [ -e noticed.{index} ]; do sleep 0.1; done"));
-        let mut job = shared().start(&format!("{IMPATIENT} ROLLCALL_STALL_NOTICE=2 {launcher} {slow} {}", wireup()));
-        job.await_that("the stall is noticed", |outcome| !outcome.messages().is_empty());
+        let slow = first_in_rank(
+            5,
+            &format!("until [ -e noticed.{index} ]; do sleep 0.1; done"),
+        );
+        let mut job = shared().start(&format!(
+            "{IMPATIENT} ROLLCALL_STALL_NOTICE=2 {launcher} {slow} {}",
+            wireup()
+        ));
+        job.await_that("the stall is noticed", |outcome| {
+            !outcome.messages().is_empty()
+        });
         sleep(PAUSE);
         std::fs::write(shared().file(&format!("noticed.{index}")), "").unwrap();
         let outcome = job.wait();
-        outcome.passes().require(outcome.messages().len() == 1, "one message");
-        outcome.require(outcome.stderr.contains("rank 5") && (index > 0 || outcome.stderr.contains("n3")), "a name");
+        outcome
+            .passes()
+            .require(outcome.messages().len() == 1, "one message");
+        outcome.require(
+            outcome.stderr.contains("rank 5") && (index > 0 || outcome.stderr.contains("n3")),
+            "a name",
+        );
     }
 }
 
@@ -30,7 +43,11 @@ fn a_stalled_start_is_reported_once_and_goes_on() {
 fn a_long_final_fence_is_no_stall() {
     let [srun, _] = launchers(2, 2);
     let program = command(Stack::PMIX, "pmix_timeout none");
-    run(&format!("{IMPATIENT} ROLLCALL_STALL_NOTICE=2 {srun} {program}")).passes().says_nothing();
+    run(&format!(
+        "{IMPATIENT} ROLLCALL_STALL_NOTICE=2 {srun} {program}"
+    ))
+    .passes()
+    .says_nothing();
 }
 
 #[test]
@@ -52,7 +69,10 @@ fn a_suspended_job_resumes() {
     let busy = Busy::start(&cluster, IMPATIENT);
     cluster.on("head", "scontrol suspend $(squeue --noheader --format %i)");
     sleep(PAUSE);
-    assert_eq!(cluster.on("head", &format!("ps -o state= -p {}", busy.rank(5))), "T");
+    assert_eq!(
+        cluster.on("head", &format!("ps -o state= -p {}", busy.rank(5))),
+        "T"
+    );
     cluster.on("head", "scontrol resume $(squeue --noheader --format %i)");
     busy.survives();
 }

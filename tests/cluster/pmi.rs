@@ -31,7 +31,12 @@ fn names() {
 #[test]
 fn abort() {
     for launcher in launchers(2, 2) {
-        run(&format!("{launcher} {}", command(Stack::PMI, "pmi2_calls abort 2"))).fails().says(&["rank 3", "cheese"]);
+        run(&format!(
+            "{launcher} {}",
+            command(Stack::PMI, "pmi2_calls abort 2")
+        ))
+        .fails()
+        .says(&["rank 3", "cheese"]);
     }
 }
 
@@ -39,6 +44,10 @@ fn abort() {
 #[test]
 fn debians_mpich() {
     for launcher in launchers(2, 2) {
-        run(&format!("env -u UCX_TLS {launcher} {}", command(Stack::MPICH, "mpi_hello 4"))).passes();
+        run(&format!(
+            "env -u UCX_TLS {launcher} {}",
+            command(Stack::MPICH, "mpi_hello 4")
+        ))
+        .passes();
     }
 }

@@ -26,7 +26,11 @@ fn overlapping_subset_fences(stack: Stack) {
 
 fn layout_before_any_fence(stack: Stack) {
     // The program compares with real host names, which simulated nodes lack.
-    for launcher in [srun(4, 2), format!("{} -m cyclic", srun(3, 2)), across(shared(), "n1:1,n2:3,n3:2")] {
+    for launcher in [
+        srun(4, 2),
+        format!("{} -m cyclic", srun(3, 2)),
+        across(shared(), "n1:1,n2:3,n3:2"),
+    ] {
         run(&format!("{launcher} {}", stack.program("pmix_layout"))).passes();
     }
 }
@@ -77,8 +81,12 @@ fn publish_and_lookup(stack: Stack) {
 }
 
 fn collecting_beyond_the_budget(stack: Stack) {
-    run(&format!("ROLLCALL_COLLECT_BUDGET=4K {} {}", srun(4, 2), command(stack, "pmix_wireup collect 4096 3")))
-        .passes();
+    run(&format!(
+        "ROLLCALL_COLLECT_BUDGET=4K {} {}",
+        srun(4, 2),
+        command(stack, "pmix_wireup collect 4096 3")
+    ))
+    .passes();
 }
 
 fn one_node(stack: Stack) {
@@ -89,9 +97,18 @@ fn one_node(stack: Stack) {
 #[cfg(feature = "conda-clients")]
 #[test]
 fn three_versions_share_a_job() {
-    for line in ["pmix_wireup collect 256 3", "pmix_wireup direct 256 3", "pmix_groups", "pmix_events", "pmix_names"] {
-        let [first, second, third] = [Stack::PMIX, Stack::PMIX5, Stack::PMIX6].map(|stack| command(stack, line));
-        let choice = format!("case $((PMIX_RANK % 3)) in 0) exec {first};; 1) exec {second};; 2) exec {third};; esac");
+    for line in [
+        "pmix_wireup collect 256 3",
+        "pmix_wireup direct 256 3",
+        "pmix_groups",
+        "pmix_events",
+        "pmix_names",
+    ] {
+        let [first, second, third] =
+            [Stack::PMIX, Stack::PMIX5, Stack::PMIX6].map(|stack| command(stack, line));
+        let choice = format!(
+            "case $((PMIX_RANK % 3)) in 0) exec {first};; 1) exec {second};; 2) exec {third};; esac"
+        );
         for launcher in crate::launch::launchers(3, 2) {
             run(&format!("{launcher} sh -c '{choice}'")).passes();
         }

@@ -18,7 +18,10 @@ fn hide_library(cluster: &Cluster, host: &str) {
 fn no_library() {
     let cluster = new_cluster();
     NODES.iter().for_each(|node| hide_library(&cluster, node));
-    job(&cluster).passes().used_only("tcp").says(&["UCX", "libucp", "ROLLCALL_"]);
+    job(&cluster)
+        .passes()
+        .used_only("tcp")
+        .says(&["UCX", "libucp", "ROLLCALL_"]);
 }
 
 #[test]
@@ -27,16 +30,22 @@ fn a_library_on_only_some_nodes() {
     hide_library(&cluster, "n3");
     let outcome = job(&cluster);
     outcome.passes().says(&["UCX", "n3", "libucp"]);
-    outcome.require(outcome.links("ucx") > 0 && outcome.links("tcp") > 0, "a choice link by link");
+    outcome.require(
+        outcome.links("ucx") > 0 && outcome.links("tcp") > 0,
+        "a choice link by link",
+    );
 }
 
 #[test]
 fn no_such_device() {
     for launcher in launchers(4, 2) {
-        run(&format!("{UCX} ROLLCALL_UCX_TLS=tcp ROLLCALL_UCX_NET_DEVICES=none_9:1 {launcher} {}", wireup()))
-            .passes()
-            .used_only("tcp")
-            .says(&["UCX", "ROLLCALL_UCX_NET_DEVICES"]);
+        run(&format!(
+            "{UCX} ROLLCALL_UCX_TLS=tcp ROLLCALL_UCX_NET_DEVICES=none_9:1 {launcher} {}",
+            wireup()
+        ))
+        .passes()
+        .used_only("tcp")
+        .says(&["UCX", "ROLLCALL_UCX_NET_DEVICES"]);
     }
 }
 
@@ -46,20 +55,35 @@ fn a_site_that_has_not_allowed_it() {
     let busy = Busy::start(&cluster, &format!("{UCX} ROLLCALL_ALLOW_UCX=yes"));
     let mapped = std::fs::read_to_string(format!("/proc/{}/maps", busy.daemon(5))).unwrap();
     assert!(!mapped.contains("libucp"), "a user made root load UCX");
-    busy.survives().used_only("tcp").says(&["UCX", "RollcallAllowUCX"]);
+    busy.survives()
+        .used_only("tcp")
+        .says(&["UCX", "RollcallAllowUCX"]);
 }
 
 #[test]
 fn a_site_that_allowed_it_for_the_stock_plugin() {
-    job(&Cluster::slurm(4, &["--mpi-conf", "PMIxDirectConnUCX=true"])).passes().used_only("ucx");
+    job(&Cluster::slurm(
+        4,
+        &["--mpi-conf", "PMIxDirectConnUCX=true"],
+    ))
+    .passes()
+    .used_only("ucx");
 }
 
 /// Only rollcall's own TCP ports are open between the nodes, and UCX picks others.
 fn with_ucx_ports_closed(verdict: &str) {
     let cluster = new_cluster();
-    cluster.firewall(&NODES, &format!("{} tcp dport != 20000-20009 counter {verdict}", cluster.between_nodes()));
+    cluster.firewall(
+        &NODES,
+        &format!(
+            "{} tcp dport != 20000-20009 counter {verdict}",
+            cluster.between_nodes()
+        ),
+    );
     let mut busy = Busy::start(&cluster, &format!("{UCX} ROLLCALL_PORTS=20000-20009"));
-    busy.job.await_that("the fallback is explained", |outcome| !outcome.messages().is_empty());
+    busy.job.await_that("the fallback is explained", |outcome| {
+        !outcome.messages().is_empty()
+    });
     assert!(NODES.iter().any(|node| cluster.has_filtered(node)));
     busy.survives().used_only("tcp").says(&["UCX", "ROLLCALL_"]);
 }
@@ -77,11 +101,23 @@ fn an_endpoint_that_never_answers() {
 #[test]
 fn a_failure_in_mid_message() {
     let cluster = new_cluster();
-    let ucx = format!("{} tcp dport != 20000-20009 tcp sport != 20000-20009", cluster.between_nodes());
-    cluster.filter(&["n1"], &format!("{ucx} quota over 5 mbytes counter reject with tcp reset"));
+    let ucx = format!(
+        "{} tcp dport != 20000-20009 tcp sport != 20000-20009",
+        cluster.between_nodes()
+    );
+    cluster.filter(
+        &["n1"],
+        &format!("{ucx} quota over 5 mbytes counter reject with tcp reset"),
+    );
     let program = command(Stack::PMIX, "pmix_large collect");
-    let outcome = cluster.run(&format!("{UCX} ROLLCALL_PORTS=20000-20009 {} {program}", srun(2, 2)));
-    outcome.passes().require(cluster.has_filtered("n1"), "UCX to be cut off").says(&["UCX", "ROLLCALL_"]);
+    let outcome = cluster.run(&format!(
+        "{UCX} ROLLCALL_PORTS=20000-20009 {} {program}",
+        srun(2, 2)
+    ));
+    outcome
+        .passes()
+        .require(cluster.has_filtered("n1"), "UCX to be cut off")
+        .says(&["UCX", "ROLLCALL_"]);
 }
 
 #[test]
@@ -95,5 +131,8 @@ fn a_node_holds_as_much_of_ucx_for_four_ranks_as_for_one() {
         ports
     };
     std::fs::write(cluster.file("hosts"), "n1\nn2\nn2\nn2\nn2\nn2\nn2\nn2\n").unwrap();
-    assert_eq!(ports(srun(2, 4)), ports("SLURM_HOSTFILE=hosts srun --mpi=pmix_rollcall -n8 -m arbitrary".into()));
+    assert_eq!(
+        ports(srun(2, 4)),
+        ports("SLURM_HOSTFILE=hosts srun --mpi=pmix_rollcall -n8 -m arbitrary".into())
+    );
 }

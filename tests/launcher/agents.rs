@@ -9,7 +9,10 @@ const RUN: &str = "rollcall run --launch-agent 'sh login'";
 
 fn desk(prelude: &str) -> Desk {
     let desk = Desk::new();
-    desk.write("login", format!("{prelude}\ncd / && exec env -i PATH=/usr/bin:/bin LOGIN=$1 sh -c \"$2\""));
+    desk.write(
+        "login",
+        format!("{prelude}\ncd / && exec env -i PATH=/usr/bin:/bin LOGIN=$1 sh -c \"$2\""),
+    );
     desk
 }
 
@@ -28,22 +31,36 @@ fn arguments_environment_and_directory_arrive_unchanged() {
 #[test]
 fn each_host_is_logged_into_once_and_sees_no_secret_on_a_command_line() {
     let desk = desk("echo \"$@\" >>calls; env >>environments");
-    let outcome = desk.run(&format!("{RUN} -H a:2,localhost,b sh -c 'echo $PMI_RANK$LOGIN'"));
+    let outcome = desk.run(&format!(
+        "{RUN} -H a:2,localhost,b sh -c 'echo $PMI_RANK$LOGIN'"
+    ));
     assert_eq!(sorted(&outcome), ["0a", "1a", "2", "3b"]);
-    assert_eq!(desk.run("wc -l <calls; cat calls environments | grep -c rollcall1/").stdout, "2\n0\n");
+    assert_eq!(
+        desk.run("wc -l <calls; cat calls environments | grep -c rollcall1/")
+            .stdout,
+        "2\n0\n"
+    );
     desk.assert_no_file_is_left();
 }
 
 #[test]
 fn more_hosts_than_connect_at_once_all_start() {
-    assert_eq!(sorted(&desk("").run(&format!("{RUN} -H n[1-70] printenv LOGIN"))).len(), 70);
+    assert_eq!(
+        sorted(&desk("").run(&format!("{RUN} -H n[1-70] printenv LOGIN"))).len(),
+        70
+    );
 }
 
 #[test]
 fn input_and_output_cross_unchanged_despite_a_chatty_login() {
     let desk = desk("echo Welcome; printf 'no newline'; echo warning >&2");
-    let outcome = desk.run(&format!("head -c 5000000 /dev/urandom >data; {RUN} -H a,b cat <data | cmp - data"));
-    outcome.exits(0).require(outcome.stderr.contains("Welcome") && outcome.stderr.contains("warning"), "the chatter");
+    let outcome = desk.run(&format!(
+        "head -c 5000000 /dev/urandom >data; {RUN} -H a,b cat <data | cmp - data"
+    ));
+    outcome.exits(0).require(
+        outcome.stderr.contains("Welcome") && outcome.stderr.contains("warning"),
+        "the chatter",
+    );
 }
 
 #[test]
@@ -52,16 +69,32 @@ fn a_host_that_fails_is_named_with_the_agents_reason() {
         "case $1 in bad) echo 'no route to it' >&2; exit 255;; slow) exec sleep 1000;; old) echo rollcall agent 0.0;; esac",
     );
     let outcome = desk.run(&format!("{RUN} -H a,slow,bad sleep 1000"));
-    outcome.exits(1).says(&["bad: ", "no route to it"]).require(outcome.messages().len() == 1, "one message");
-    desk.run(&format!("{RUN} -H old true")).exits(1).says(&["old: ", "rollcall 0.0"]);
-    desk.run(&format!("{RUN} -H slow --node-timeout 1 true")).exits(1).says(&["slow"]);
-    desk.run("rollcall run --launch-agent absent -H a true").exits(1).says(&["cannot run absent"]);
-    desk.run(&format!("{RUN} -H a absent")).exits(127).says(&["a: ", "\"absent\""]);
+    outcome
+        .exits(1)
+        .says(&["bad: ", "no route to it"])
+        .require(outcome.messages().len() == 1, "one message");
+    desk.run(&format!("{RUN} -H old true"))
+        .exits(1)
+        .says(&["old: ", "rollcall 0.0"]);
+    desk.run(&format!("{RUN} -H slow --node-timeout 1 true"))
+        .exits(1)
+        .says(&["slow"]);
+    desk.run("rollcall run --launch-agent absent -H a true")
+        .exits(1)
+        .says(&["cannot run absent"]);
+    desk.run(&format!("{RUN} -H a absent"))
+        .exits(127)
+        .says(&["a: ", "\"absent\""]);
 }
 
 #[test]
 fn a_failure_on_one_host_ends_the_others() {
-    desk("").run(&format!("{RUN} -H a -n 2 sleep 1000 : -H b -n 1 sh -c 'exit 9'")).exits(9).says(&["rank 2 on b"]);
+    desk("")
+        .run(&format!(
+            "{RUN} -H a -n 2 sleep 1000 : -H b -n 1 sh -c 'exit 9'"
+        ))
+        .exits(9)
+        .says(&["rank 2 on b"]);
 }
 
 #[test]
@@ -74,14 +107,17 @@ fn ranks_elsewhere_end_with_the_launcher_however_it_ends() {
         job.signal(signal);
         job.wait().exits(128 + signal as i32);
         await_death(&processes);
-        await_that("the agents have tidied up", || desk.file("tmp").read_dir().unwrap().count() == 0);
+        await_that("the agents have tidied up", || {
+            desk.file("tmp").read_dir().unwrap().count() == 0
+        });
     }
 }
 
 #[test]
 fn an_agent_that_is_killed_ends_the_job_by_name() {
     let desk = desk("");
-    let outcome =
-        desk.run(&format!("{RUN} -H a -n 1 sleep 1000 : -H doomed -n 1 sh -c 'kill -KILL $PPID; sleep 1000'"));
+    let outcome = desk.run(&format!(
+        "{RUN} -H a -n 1 sleep 1000 : -H doomed -n 1 sh -c 'kill -KILL $PPID; sleep 1000'"
+    ));
     outcome.fails().says(&["doomed"]);
 }

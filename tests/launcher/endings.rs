@@ -9,37 +9,53 @@ use crate::{Desk, WRAPPER, await_death, await_processes, run, sorted, state};
 fn the_first_failure_ends_the_others_and_sets_the_status() {
     let desk = Desk::new();
     let outcome = desk.run("rollcall run --simulate-nodes 2 -n 3 sleep 1000 : -n 1 sh -c 'exit 3'");
-    outcome.exits(3).says(&["rank 3", "node2"]).require(outcome.messages().len() == 1, "one message");
+    outcome
+        .exits(3)
+        .says(&["rank 3", "node2"])
+        .require(outcome.messages().len() == 1, "one message");
     desk.assert_no_file_is_left();
 }
 
 #[test]
 fn a_crash_is_named_even_if_nobody_is_left_to_end() {
-    run("rollcall run -n 1 sh -c 'kill -SEGV $$'").exits(139).says(&["rank 0"]);
+    run("rollcall run -n 1 sh -c 'kill -SEGV $$'")
+        .exits(139)
+        .says(&["rank 0"]);
 }
 
 #[test]
 fn survivors_go_on_when_asked_to() {
-    for flags in ["--on-failure continue", "-mca mpi_ft_enable 1", "--kill-on-bad-exit=no"] {
-        let outcome =
-            run(&format!("rollcall run {flags} -n 1 sh -c 'exit 4' : -n 1 sh -c 'sleep 1; echo alive; exit 5'"));
+    for flags in [
+        "--on-failure continue",
+        "-mca mpi_ft_enable 1",
+        "--kill-on-bad-exit=no",
+    ] {
+        let outcome = run(&format!(
+            "rollcall run {flags} -n 1 sh -c 'exit 4' : -n 1 sh -c 'sleep 1; echo alive; exit 5'"
+        ));
         assert_eq!(outcome.exits(4).stdout, "alive\n", "{flags}");
     }
 }
 
 #[test]
 fn the_time_limit_also_ends_ranks_that_ignore_sigterm() {
-    run("rollcall run -n 2 --timeout 0.5 sh -c 'trap \"\" TERM; sleep 1000'").exits(110).says(&["time limit"]);
+    run("rollcall run -n 2 --timeout 0.5 sh -c 'trap \"\" TERM; sleep 1000'")
+        .exits(110)
+        .says(&["time limit"]);
 }
 
 #[test]
 fn signals_reach_every_rank() {
     let desk = Desk::new();
     let rank = "trap 'echo usr1' USR1; trap 'echo term; exit 0' TERM; echo $$; while :; do sleep 0.05 & wait; done";
-    let mut job = desk.write("rank", rank).start("exec rollcall run -n 2 --simulate-nodes 2 sh rank");
+    let mut job = desk
+        .write("rank", rank)
+        .start("exec rollcall run -n 2 --simulate-nodes 2 sh rank");
     await_processes(&mut job, 2);
     job.signal(Signal::SIGUSR1);
-    job.await_that("both have heard", |outcome| outcome.stdout.matches("usr1").count() == 2);
+    job.await_that("both have heard", |outcome| {
+        outcome.stdout.matches("usr1").count() == 2
+    });
     job.signal(Signal::SIGTERM);
     assert_eq!(sorted(&job.wait())[2..], ["term", "term", "usr1", "usr1"]);
 }
@@ -48,7 +64,9 @@ fn signals_reach_every_rank() {
 fn an_interrupted_job_leaves_nothing_behind() {
     for signal in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP] {
         let desk = Desk::new();
-        let mut job = desk.start(&format!("exec env --default-signal rollcall run -n 3 --simulate-nodes 2 {WRAPPER}"));
+        let mut job = desk.start(&format!(
+            "exec env --default-signal rollcall run -n 3 --simulate-nodes 2 {WRAPPER}"
+        ));
         let processes = await_processes(&mut job, 3);
         job.signal(signal);
         job.wait().exits(128 + signal as i32).says_nothing();
@@ -70,7 +88,9 @@ fn ranks_that_ignore_a_signal_are_killed() {
 #[test]
 fn ranks_and_their_children_die_with_a_launcher_that_is_killed() {
     let desk = Desk::new();
-    let mut job = desk.start(&format!("exec rollcall run -n 3 --simulate-nodes 2 {WRAPPER}"));
+    let mut job = desk.start(&format!(
+        "exec rollcall run -n 3 --simulate-nodes 2 {WRAPPER}"
+    ));
     let processes = await_processes(&mut job, 3);
     job.signal(Signal::SIGKILL);
     await_death(&processes);
@@ -79,20 +99,27 @@ fn ranks_and_their_children_die_with_a_launcher_that_is_killed() {
 #[test]
 fn what_a_rank_leaves_running_ends_with_the_job() {
     let desk = Desk::new();
-    await_death(&sorted(&desk.run("rollcall run -n 2 sh -c 'sleep 1000 & echo $!'")));
+    await_death(&sorted(
+        &desk.run("rollcall run -n 2 sh -c 'sleep 1000 & echo $!'"),
+    ));
     desk.assert_no_file_is_left();
 }
 
 #[test]
 fn control_z_stops_the_ranks_and_the_launcher() {
     let desk = Desk::new();
-    let mut job = desk.start("exec env --default-signal rollcall run -n 2 sh -c 'echo $$; exec sleep 1000'");
+    let mut job =
+        desk.start("exec env --default-signal rollcall run -n 2 sh -c 'echo $$; exec sleep 1000'");
     let mut processes = await_processes(&mut job, 2);
     processes.push(job.pid().to_string());
     job.signal(Signal::SIGTSTP);
-    await_that("all have stopped", || processes.iter().all(|pid| state(pid) == Some('T')));
+    await_that("all have stopped", || {
+        processes.iter().all(|pid| state(pid) == Some('T'))
+    });
     job.signal(Signal::SIGCONT);
-    await_that("all run again", || processes.iter().all(|pid| state(pid) == Some('S')));
+    await_that("all run again", || {
+        processes.iter().all(|pid| state(pid) == Some('S'))
+    });
 }
 
 #[test]
@@ -106,7 +133,9 @@ fn a_reader_that_has_stopped_cannot_hold_off_a_signal() {
     let desk = Desk::new();
     // Its lines fill our pipe, but fit in that and its own together.
     let rank = "sh -c 'seq 20000; touch written; sleep 1000'";
-    let job = desk.start(&format!("mkfifo pipe; exec 3<>pipe; exec rollcall run -n 1 {rank} >pipe"));
+    let job = desk.start(&format!(
+        "mkfifo pipe; exec 3<>pipe; exec rollcall run -n 1 {rank} >pipe"
+    ));
     await_that("the pipe is full", || desk.file("written").exists());
     job.signal(Signal::SIGTERM);
     job.wait().exits(143);

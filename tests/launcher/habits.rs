@@ -4,10 +4,24 @@ use crate::{Desk, run, sorted};
 
 #[test]
 fn every_spelling_of_the_rank_count_works() {
-    for flags in
-        ["-n 3", "--n 3", "-np 3", "--np 3", "--np=3", "-np=3", "-n3", "-c 3", "-n 1 -n 3", "-ppn 3", "-n 3 --"]
-    {
-        assert_eq!(sorted(&run(&format!("rollcall run {flags} printenv PMI_RANK"))), ["0", "1", "2"], "{flags}");
+    for flags in [
+        "-n 3",
+        "--n 3",
+        "-np 3",
+        "--np 3",
+        "--np=3",
+        "-np=3",
+        "-n3",
+        "-c 3",
+        "-n 1 -n 3",
+        "-ppn 3",
+        "-n 3 --",
+    ] {
+        assert_eq!(
+            sorted(&run(&format!("rollcall run {flags} printenv PMI_RANK"))),
+            ["0", "1", "2"],
+            "{flags}"
+        );
     }
 }
 
@@ -15,21 +29,30 @@ fn every_spelling_of_the_rank_count_works() {
 fn variables_are_set_in_open_mpis_and_hydras_ways() {
     let flags = "--allow-run-as-root -oversubscribe -bind-to NONE -map-by slot -x A=1=2 -x B -x UNSET -genv C -3 -genv D=4 \
                  --mca btl ^openib -mca pml ob1";
-    let outcome = run(&format!("B=b rollcall run -n 1 {flags} printenv A B C D OMPI_MCA_btl OMPI_MCA_pml"));
+    let outcome = run(&format!(
+        "B=b rollcall run -n 1 {flags} printenv A B C D OMPI_MCA_btl OMPI_MCA_pml"
+    ));
     assert_eq!(outcome.exits(0).stdout, "1=2\nb\n-3\n4\n^openib\nob1\n");
 }
 
 #[test]
 fn programs_have_their_own_flags_and_share_the_jobs() {
     let show = "sh -c 'echo $PMI_RANK $0 $OWN $ALL'";
-    let outcome = run(&format!("rollcall run -n 2 -env OWN a {show} -n : -x ALL=z -n 1 {show} --help"));
+    let outcome = run(&format!(
+        "rollcall run -n 2 -env OWN a {show} -n : -x ALL=z -n 1 {show} --help"
+    ));
     assert_eq!(sorted(&outcome), ["0 -n a z", "1 -n a z", "2 --help z"]);
 }
 
 #[test]
 fn a_link_named_mpirun_or_mpiexec_runs_jobs() {
     for name in ["mpirun", "mpiexec"] {
-        assert_eq!(sorted(&run(&format!("ln -s $(command -v rollcall) {name}; ./{name} -np 2 echo hi"))), ["hi", "hi"]);
+        assert_eq!(
+            sorted(&run(&format!(
+                "ln -s $(command -v rollcall) {name}; ./{name} -np 2 echo hi"
+            ))),
+            ["hi", "hi"]
+        );
     }
 }
 
@@ -38,7 +61,10 @@ fn mistakes_are_refused_by_name_before_anything_runs() {
     let desk = Desk::new();
     for (words, named) in [
         ("-frobnicate touch ran", "\"-frobnicate\""),
-        ("-n 1 touch ran : --report-bindings true", "\"--report-bindings\""),
+        (
+            "-n 1 touch ran : --report-bindings true",
+            "\"--report-bindings\"",
+        ),
         ("-n 0 touch ran", "'0'"),
         ("-n 99999999999 touch ran", "'99999999999'"),
         ("-n 70000 touch ran", "no room for 70000 ranks"),
@@ -55,7 +81,10 @@ fn mistakes_are_refused_by_name_before_anything_runs() {
         ("", "no program"),
     ] {
         let outcome = desk.run(&format!("rollcall run {words}"));
-        outcome.exits(2).require(outcome.stderr.contains(named) && !desk.file("ran").exists(), named);
+        outcome.exits(2).require(
+            outcome.stderr.contains(named) && !desk.file("ran").exists(),
+            named,
+        );
     }
 }
 
@@ -63,10 +92,21 @@ fn mistakes_are_refused_by_name_before_anything_runs() {
 fn every_setting_is_a_flag() {
     let help = run("rollcall run -help");
     for setting in rollcall::SETTINGS {
-        help.exits(0).require(help.stdout.contains(&setting.variable()), setting.name);
-        let flag = if setting.name == "timeout" { "node-timeout" } else { &setting.name.replace('_', "-") };
-        run(&format!("rollcall run --dry-run --{flag}={} true", setting.default)).exits(0);
+        help.exits(0)
+            .require(help.stdout.contains(&setting.variable()), setting.name);
+        let flag = if setting.name == "timeout" {
+            "node-timeout"
+        } else {
+            &setting.name.replace('_', "-")
+        };
+        run(&format!(
+            "rollcall run --dry-run --{flag}={} true",
+            setting.default
+        ))
+        .exits(0);
     }
     let outcome = run("rollcall run -n 2 --simulate-nodes 2 --report true");
-    outcome.exits(0).require(outcome.stderr.contains("links: "), "a report");
+    outcome
+        .exits(0)
+        .require(outcome.stderr.contains("links: "), "a report");
 }

@@ -39,9 +39,19 @@ impl Desk {
     fn start(&self, line: &str) -> Job {
         let folder = support::rollcall().trim_end_matches("/rollcall");
         let mut command = Command::new("bash");
-        command.args(["-c", line]).current_dir(&self.0).env_clear().env("PATH", format!("{folder}:/usr/bin:/bin"));
-        command.env("TMPDIR", self.file("tmp")).env("ROLLCALL_INTERFACES", "lo");
-        Job::start(command.env("UCX_NET_DEVICES", "lo").env("UCX_TLS", "tcp,self"))
+        command
+            .args(["-c", line])
+            .current_dir(&self.0)
+            .env_clear()
+            .env("PATH", format!("{folder}:/usr/bin:/bin"));
+        command
+            .env("TMPDIR", self.file("tmp"))
+            .env("ROLLCALL_INTERFACES", "lo");
+        Job::start(
+            command
+                .env("UCX_NET_DEVICES", "lo")
+                .env("UCX_TLS", "tcp,self"),
+        )
     }
 
     #[track_caller]
@@ -51,7 +61,9 @@ impl Desk {
 
     #[track_caller]
     fn assert_no_file_is_left(&self) {
-        let names = std::fs::read_dir(self.file("tmp")).unwrap().map(|entry| entry.unwrap().file_name());
+        let names = std::fs::read_dir(self.file("tmp"))
+            .unwrap()
+            .map(|entry| entry.unwrap().file_name());
         assert_eq!(names.collect::<Vec<_>>(), [] as [&str; 0]);
     }
 }
@@ -72,19 +84,32 @@ fn sorted(outcome: &Outcome) -> Vec<String> {
 /// Waits for `count` lines, each of which names processes, and returns those.
 #[track_caller]
 fn await_processes(job: &mut Job, count: usize) -> Vec<String> {
-    job.await_that("the ranks run", |outcome| outcome.stdout.lines().count() >= count);
-    job.so_far().stdout.split_whitespace().map(String::from).collect()
+    job.await_that("the ranks run", |outcome| {
+        outcome.stdout.lines().count() >= count
+    });
+    job.so_far()
+        .stdout
+        .split_whitespace()
+        .map(String::from)
+        .collect()
 }
 
 /// The letter for a process's state; `None` once it is dead.
 fn state(pid: &str) -> Option<char> {
     let status = std::fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-    status.rsplit_once(") ")?.1.chars().next().filter(|state| !"ZX".contains(*state))
+    status
+        .rsplit_once(") ")?
+        .1
+        .chars()
+        .next()
+        .filter(|state| !"ZX".contains(*state))
 }
 
 #[track_caller]
 fn await_death(processes: &[String]) {
-    support::await_that("no process is left", || processes.iter().all(|pid| state(pid).is_none()));
+    support::await_that("no process is left", || {
+        processes.iter().all(|pid| state(pid).is_none())
+    });
 }
 
 /// A rank that names itself and a child, and then waits for ever.

@@ -35,22 +35,39 @@ fn ranks_are_dealt_as_the_flags_say() {
         ("-machinefile hosts -n 8", "a: 0-2; b: 3-7"),
         ("-f hosts -H b", "b: 0-1"),
         ("--simulate-nodes 3", "node1: 0; node2: 1; node3: 2"),
-        ("--simulate-nodes 3 -n 7", "node1: 0-2; node2: 3-4; node3: 5-6"),
-        ("--simulate-nodes 2 -n 3 app : -n 1", "node1: 0-1; node2: 2-3"),
-        ("--simulate-nodes 2 -n 4 -map-by node", "node1: 0,2; node2: 1,3"),
+        (
+            "--simulate-nodes 3 -n 7",
+            "node1: 0-2; node2: 3-4; node3: 5-6",
+        ),
+        (
+            "--simulate-nodes 2 -n 3 app : -n 1",
+            "node1: 0-1; node2: 2-3",
+        ),
+        (
+            "--simulate-nodes 2 -n 4 -map-by node",
+            "node1: 0,2; node2: 1,3",
+        ),
     ] {
         assert_eq!(placed(&desk, "", flags), expected, "{flags}");
     }
-    desk.run("rollcall run -f hosts -H a -n 4 true").exits(2).says(&["no room for 4 ranks", "max_slots"]);
-    desk.run("rollcall run -f hosts -H z true").exits(2).says(&["z is not among", "host file"]);
+    desk.run("rollcall run -f hosts -H a -n 4 true")
+        .exits(2)
+        .says(&["no room for 4 ranks", "max_slots"]);
+    desk.run("rollcall run -f hosts -H z true")
+        .exits(2)
+        .says(&["z is not among", "host file"]);
 }
 
 #[test]
 fn this_machine_has_one_name_and_a_slot_for_each_cpu() {
     let desk = Desk::new();
     let name = nix::unistd::gethostname().unwrap().into_string().unwrap();
-    assert_eq!(placed(&desk, "", &format!("-H localhost,127.0.0.1,{name}")), format!("{name}: 0-2"));
-    desk.run("test $(rollcall run echo | wc -l) = $(nproc)").exits(0);
+    assert_eq!(
+        placed(&desk, "", &format!("-H localhost,127.0.0.1,{name}")),
+        format!("{name}: 0-2")
+    );
+    desk.run("test $(rollcall run echo | wc -l) = $(nproc)")
+        .exits(0);
 }
 
 #[test]
@@ -59,15 +76,25 @@ fn an_allocation_gives_the_hosts_and_their_ceiling() {
     let job = "SLURM_JOB_ID=1 SLURM_JOB_NODELIST=c[1-3] SLURM_TASKS_PER_NODE='2(x2),1' SLURM_JOB_CPUS_PER_NODE='2(x3)'";
     assert_eq!(placed(&desk, job, ""), "c1: 0-1; c2: 2-3; c3: 4");
     assert_eq!(placed(&desk, job, "-H c2"), "c2: 0-1");
-    assert_eq!(placed(&desk, job, "-n 8 --oversubscribe"), "c1: 0-2; c2: 3-5; c3: 6-7");
-    desk.run(&format!("{job} rollcall run -n 7 true")).exits(2).says(&["no room for 7 ranks", "--oversubscribe"]);
-    desk.run(&format!("{job} rollcall run -H c4 true")).exits(2).says(&["c4 is not among", "allocation"]);
+    assert_eq!(
+        placed(&desk, job, "-n 8 --oversubscribe"),
+        "c1: 0-2; c2: 3-5; c3: 6-7"
+    );
+    desk.run(&format!("{job} rollcall run -n 7 true"))
+        .exits(2)
+        .says(&["no room for 7 ranks", "--oversubscribe"]);
+    desk.run(&format!("{job} rollcall run -H c4 true"))
+        .exits(2)
+        .says(&["c4 is not among", "allocation"]);
 }
 
 #[test]
 fn host_files_work_as_people_save_them() {
     let desk = Desk::new();
-    let utf16: Vec<_> = "\u{feff}n01:2\r\nn02:2\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let utf16: Vec<_> = "\u{feff}n01:2\r\nn02:2\r\n"
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect();
     for content in [
         &b"n01 slots=2\nn02 slots=2\n"[..],
         b"n01:2\nn02 : 2",
@@ -109,6 +136,11 @@ fn a_bad_line_is_named_with_its_file_and_number() {
             .exits(2)
             .says(&["hosts:3: ", cause]);
     }
-    desk.write("hosts", "# nothing\n").run("rollcall run -f hosts true").exits(2).says(&["names no host"]);
-    desk.run("rollcall run -f /dev/zero true").exits(2).says(&["over the limit"]);
+    desk.write("hosts", "# nothing\n")
+        .run("rollcall run -f hosts true")
+        .exits(2)
+        .says(&["names no host"]);
+    desk.run("rollcall run -f /dev/zero true")
+        .exits(2)
+        .says(&["over the limit"]);
 }

@@ -21,7 +21,10 @@ fn the_asked_for_path_carries_the_data() {
         peers(&config, &hub, 3, |peer| {
             wire_up(peer);
             // On a busy machine the first messages may take the relay while a dial is under way.
-            while setting.1 != "relay" && peer.rank() > 0 && peer.route(0).path != Some(rollcall::Path::Tcp) {
+            while setting.1 != "relay"
+                && peer.rank() > 0
+                && peer.route(0).path != Some(rollcall::Path::Tcp)
+            {
                 std::thread::sleep(Duration::from_millis(1));
             }
             (0..2).for_each(|_| peer.fence(false, PATIENCE).unwrap());
@@ -40,10 +43,19 @@ fn a_rank_that_has_left_can_still_be_read() {
     first.send(1, 9, b"last words", PATIENCE).unwrap();
     first.leave().unwrap();
     let second = Peer::join(&config, hub.contact(), 1).unwrap();
-    assert_eq!(second.get(0, b"will", PATIENCE).unwrap(), [7; 100_000].as_slice());
-    assert_eq!(second.get(0, b"other", PATIENCE).unwrap_err().kind, ErrorKind::NotFound);
+    assert_eq!(
+        second.get(0, b"will", PATIENCE).unwrap(),
+        [7; 100_000].as_slice()
+    );
+    assert_eq!(
+        second.get(0, b"other", PATIENCE).unwrap_err().kind,
+        ErrorKind::NotFound
+    );
     assert_eq!(second.receive(PATIENCE).unwrap().data, "last words");
-    assert_eq!(second.send(0, 0, b"", PATIENCE).unwrap_err().kind, ErrorKind::Gone);
+    assert_eq!(
+        second.send(0, 0, b"", PATIENCE).unwrap_err().kind,
+        ErrorKind::Gone
+    );
 }
 
 /// The hub's goodbye may arrive as a reset. The node then calls again, and must not find a hub that is merely silent.
@@ -54,19 +66,28 @@ fn a_hub_that_all_have_left_takes_no_more_calls() {
     let address = Contact::parse(hub.contact()).unwrap().addresses[0];
     peers(&config, &hub, 2, wire_up);
     assert_eq!(printed(&hub), "");
-    assert_eq!(TcpStream::connect(address).unwrap_err().kind(), std::io::ErrorKind::ConnectionRefused);
+    assert_eq!(
+        TcpStream::connect(address).unwrap_err().kind(),
+        std::io::ErrorKind::ConnectionRefused
+    );
 }
 
 #[test]
 fn an_overwritten_value_is_fresh_after_any_fence() {
     let config = config(&[("collect_budget", "100K")]);
     peers(&config, &hub(&config, 3, 3), 3, |peer| {
-        for (round, (size, collect)) in
-            (0..).zip([(10, true), (20_000, true), (20_000, false), (90_000, true), (10, false)])
-        {
+        for (round, (size, collect)) in (0..).zip([
+            (10, true),
+            (20_000, true),
+            (20_000, false),
+            (90_000, true),
+            (10, false),
+        ]) {
             peer.put(b"key", &vec![round; size]).unwrap();
             peer.fence(collect, PATIENCE).unwrap();
-            (0..3).for_each(|rank| assert_eq!(peer.get(rank, b"key", PATIENCE).unwrap(), vec![round; size]));
+            (0..3).for_each(|rank| {
+                assert_eq!(peer.get(rank, b"key", PATIENCE).unwrap(), vec![round; size])
+            });
             peer.fence(false, PATIENCE).unwrap();
         }
     });
@@ -77,23 +98,38 @@ fn a_rank_that_exits_early_is_named_with_those_who_wait() {
     let config = config(&[]);
     let hub = hub(&config, 3, 3);
     let waiting = [0, 1].map(|rank| Peer::join(&config, hub.contact(), rank).unwrap());
-    waiting
-        .iter()
-        .for_each(|peer| assert_eq!(peer.fence(true, Some(Duration::ZERO)).unwrap_err().kind, ErrorKind::Timeout));
-    Node::new(&config, hub.contact(), 2).unwrap().rank_exited(2, Exit::Code(0)).unwrap();
+    waiting.iter().for_each(|peer| {
+        assert_eq!(
+            peer.fence(true, Some(Duration::ZERO)).unwrap_err().kind,
+            ErrorKind::Timeout
+        )
+    });
+    Node::new(&config, hub.contact(), 2)
+        .unwrap()
+        .rank_exited(2, Exit::Code(0))
+        .unwrap();
     let verdict = printed(&hub);
     assert!(
-        verdict.starts_with("rank 2 on n3 exited before it joined; ") && verdict.ends_with(" waiting for it"),
+        verdict.starts_with("rank 2 on n3 exited before it joined; ")
+            && verdict.ends_with(" waiting for it"),
         "{verdict}"
     );
-    assert_eq!(waiting[0].fence(true, PATIENCE).unwrap_err().message, verdict);
+    assert_eq!(
+        waiting[0].fence(true, PATIENCE).unwrap_err().message,
+        verdict
+    );
 }
 
 #[test]
 fn a_panic_ends_its_own_job_alone_and_is_the_cause_that_is_reported() {
     let healthy = config(&[]);
     let mut faulty = config(&[("log", "debug")]);
-    faulty.set_log(|_, line| assert!(!line.contains("peer=0"), "the host's log callback is broken"));
+    faulty.set_log(|_, line| {
+        assert!(
+            !line.contains("peer=0"),
+            "the host's log callback is broken"
+        )
+    });
     let under_way = Barrier::new(11);
     std::thread::scope(|scope| {
         for _ in 0..5 {
@@ -112,7 +148,10 @@ fn a_panic_ends_its_own_job_alone_and_is_the_cause_that_is_reported() {
         let outcome = victim.fence(false, PATIENCE);
         under_way.wait();
         assert_eq!(outcome.unwrap_err().kind, ErrorKind::Internal);
-        assert_eq!(printed(&hub), "n2: internal error, please report it: the host's log callback is broken");
+        assert_eq!(
+            printed(&hub),
+            "n2: internal error, please report it: the host's log callback is broken"
+        );
     });
 }
 
@@ -125,8 +164,19 @@ fn the_trace_has_a_row_for_each_node() {
     peers(&config, &hub, 2, wire_up);
     printed(&hub);
     let trace: serde_json::Value = serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap();
-    let row = trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["tid"] == 2);
-    let names: Vec<_> = row.map(|event| event["args"]["name"].as_str().or(event["name"].as_str()).unwrap()).collect();
+    let row = trace["traceEvents"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|event| event["tid"] == 2);
+    let names: Vec<_> = row
+        .map(|event| {
+            event["args"]["name"]
+                .as_str()
+                .or(event["name"].as_str())
+                .unwrap()
+        })
+        .collect();
     assert_eq!(names, ["n2", "launch", "connect", "fence 1"]);
 }
 

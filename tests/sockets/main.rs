@@ -17,13 +17,24 @@ const PATIENCE: Option<Duration> = Some(Duration::from_secs(120));
 
 fn config(settings: &[(&str, &str)]) -> Config {
     let mut config = Config::new();
-    [("interfaces", "127.0.0.1")].iter().chain(settings).for_each(|(name, value)| config.set(name, value).unwrap());
+    [("interfaces", "127.0.0.1")]
+        .iter()
+        .chain(settings)
+        .for_each(|(name, value)| config.set(name, value).unwrap());
     config
 }
 
 fn hub(config: &Config, nodes: u32, ranks: u32) -> Hub {
     let layout = Layout::blocks(HostList::parse(&format!("n[1-{nodes}]")).unwrap(), ranks).unwrap();
-    Hub::new(config, Launch { name: "test".into(), layout, universe: 0 }).unwrap()
+    Hub::new(
+        config,
+        Launch {
+            name: "test".into(),
+            layout,
+            universe: 0,
+        },
+    )
+    .unwrap()
 }
 
 /// Runs one peer for each rank, side by side.
@@ -44,8 +55,12 @@ fn peers(config: &Config, hub: &Hub, size: u32, program: impl Fn(&Peer) + Sync) 
 fn wire_up(peer: &Peer) {
     peer.put(b"card", &peer.rank().to_le_bytes()).unwrap();
     peer.fence(true, PATIENCE).unwrap();
-    (0..peer.size())
-        .for_each(|rank| assert_eq!(peer.get(rank, b"card", PATIENCE).unwrap(), rank.to_le_bytes().as_slice()));
+    (0..peer.size()).for_each(|rank| {
+        assert_eq!(
+            peer.get(rank, b"card", PATIENCE).unwrap(),
+            rank.to_le_bytes().as_slice()
+        )
+    });
 }
 
 /// All that the hub prints until the job is over or ended.
@@ -65,7 +80,13 @@ fn printed(hub: &Hub) -> String {
 /// The current test again, in a process of its own, where [`in_child`] is then true.
 fn child() -> Command {
     let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args(["--exact", "--nocapture", std::thread::current().name().unwrap()]).env("TEST_CHILD", "1");
+    command
+        .args([
+            "--exact",
+            "--nocapture",
+            std::thread::current().name().unwrap(),
+        ])
+        .env("TEST_CHILD", "1");
     command
 }
 
@@ -74,18 +95,33 @@ fn in_child() -> bool {
 }
 
 fn assert_passed(output: &std::process::Output) {
-    let text = [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text).into_owned()).concat();
-    assert!(output.status.success() && text.contains("1 passed"), "{text}");
+    let text = [&output.stdout, &output.stderr]
+        .map(|text| String::from_utf8_lossy(text).into_owned())
+        .concat();
+    assert!(
+        output.status.success() && text.contains("1 passed"),
+        "{text}"
+    );
 }
 
 /// Runs a test that changes the whole process in one of its own.
 fn alone(test: impl FnOnce()) {
-    if in_child() { test() } else { assert_passed(&child().output().unwrap()) }
+    if in_child() {
+        test()
+    } else {
+        assert_passed(&child().output().unwrap())
+    }
 }
 
 /// A figure of this process's memory, in bytes.
 fn memory(field: &str) -> usize {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
-    line.trim_matches(|c: char| !c.is_ascii_digit()).parse::<usize>().unwrap() << 10
+    let line = status
+        .lines()
+        .find_map(|line| line.strip_prefix(field))
+        .unwrap();
+    line.trim_matches(|c: char| !c.is_ascii_digit())
+        .parse::<usize>()
+        .unwrap()
+        << 10
 }

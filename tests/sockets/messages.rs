@@ -9,8 +9,8 @@ fn the_end_of_a_burst_arrives_although_its_sender_makes_no_more_calls() {
     for thread in ["yes", "no"] {
         let (served, sending) = (config(&[]), config(&[("thread", thread)]));
         let hub = hub(&served, 2, 2);
-        let [sender, receiver] =
-            [(&sending, 0), (&served, 1)].map(|(config, rank)| Peer::join(config, hub.contact(), rank).unwrap());
+        let [sender, receiver] = [(&sending, 0), (&served, 1)]
+            .map(|(config, rank)| Peer::join(config, hub.contact(), rank).unwrap());
         // Without a thread, a link only opens while its owner waits.
         receiver.send(0, 0, b"go", PATIENCE).unwrap();
         sender.receive(PATIENCE).unwrap();
@@ -18,7 +18,10 @@ fn the_end_of_a_burst_arrives_although_its_sender_makes_no_more_calls() {
             (0..count).for_each(|tag| sender.send(1, tag, &tag.to_le_bytes(), PATIENCE).unwrap());
             for tag in 0..count {
                 let letter = receiver.receive(PATIENCE).unwrap();
-                assert_eq!((letter.tag, &letter.data[..]), (tag, &tag.to_le_bytes()[..]));
+                assert_eq!(
+                    (letter.tag, &letter.data[..]),
+                    (tag, &tag.to_le_bytes()[..])
+                );
             }
         }
     }
@@ -26,11 +29,14 @@ fn the_end_of_a_burst_arrives_although_its_sender_makes_no_more_calls() {
 
 #[test]
 fn a_message_that_is_kept_is_not_overwritten_by_later_ones() {
-    let (config, content) = (config(&[]), |tag: u32| vec![tag as u8; 300_000 - 100 * tag as usize]);
+    let (config, content) = (config(&[]), |tag: u32| {
+        vec![tag as u8; 300_000 - 100 * tag as usize]
+    });
     peers(&config, &hub(&config, 2, 2), 2, |peer| {
         let mut kept = Vec::new();
         for tag in 0..30 {
-            peer.send(1 - peer.rank(), tag, &content(tag), PATIENCE).unwrap();
+            peer.send(1 - peer.rank(), tag, &content(tag), PATIENCE)
+                .unwrap();
             let letter = peer.receive(PATIENCE).unwrap();
             assert!(letter.data == content(tag), "message {tag} is wrong");
             kept.extend((tag % 3 == 0).then_some(letter));

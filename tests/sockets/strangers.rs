@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::sync::{Arc, Mutex};
 
 use rollcall::job::contact::{Contact, Secret};
-use rollcall::job::limits;
+use rollcall::limits;
 use rollcall::{ErrorKind, Node, Peer};
 
 use crate::{PATIENCE, config, hub, peers, printed, wire_up};
@@ -15,13 +15,19 @@ pub fn answer(mut stream: &TcpStream) -> Vec<u8> {
     let mut answer = Vec::new();
     stream.set_read_timeout(PATIENCE).unwrap();
     let outcome = stream.read_to_end(&mut answer);
-    assert!(outcome.is_ok() || outcome.is_err_and(|error| error.kind() == std::io::ErrorKind::ConnectionReset));
+    assert!(
+        outcome.is_ok()
+            || outcome.is_err_and(|error| error.kind() == std::io::ErrorKind::ConnectionReset)
+    );
     answer
 }
 
 pub fn pmix_port(node: &Node) -> TcpStream {
     let variables = &node.environment(node.ranks()[0]).unwrap().variables;
-    let (_, uri) = variables.iter().find(|(name, _)| name.as_bytes() == b"PMIX_SERVER_URI41").unwrap();
+    let (_, uri) = variables
+        .iter()
+        .find(|(name, _)| name.as_bytes() == b"PMIX_SERVER_URI41")
+        .unwrap();
     TcpStream::connect(uri.to_str().unwrap().split("//").last().unwrap()).unwrap()
 }
 
@@ -29,7 +35,8 @@ pub fn pmix_port(node: &Node) -> TcpStream {
 fn probes_hear_nothing_and_silent_connections_are_crowded_out() {
     let config = config(&[]);
     let hub = hub(&config, 3, 3);
-    let connect = || TcpStream::connect(Contact::parse(hub.contact()).unwrap().addresses[0]).unwrap();
+    let connect =
+        || TcpStream::connect(Contact::parse(hub.contact()).unwrap().addresses[0]).unwrap();
     let mut probe = connect();
     probe.write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
     assert_eq!(answer(&probe), b"");
@@ -43,11 +50,18 @@ fn probes_hear_nothing_and_silent_connections_are_crowded_out() {
 fn a_wrong_secret_a_taken_index_and_a_missing_one_are_refused() {
     let config = config(&[]);
     let hub = hub(&config, 1, 1);
-    let wrong = Contact { secret: Secret([0; 32]), ..Contact::parse(hub.contact()).unwrap() }.encode();
+    let wrong = Contact {
+        secret: Secret([0; 32]),
+        ..Contact::parse(hub.contact()).unwrap()
+    }
+    .encode();
     let refusal = |contact, index| Node::new(&config, contact, index).err().unwrap().kind;
     assert_eq!(refusal(&wrong, 0), ErrorKind::Unreachable);
     let peer = Peer::join(&config, hub.contact(), 0).unwrap();
-    assert_eq!([refusal(hub.contact(), 0), refusal(hub.contact(), 1)], [ErrorKind::Unreachable; 2]);
+    assert_eq!(
+        [refusal(hub.contact(), 0), refusal(hub.contact(), 1)],
+        [ErrorKind::Unreachable; 2]
+    );
     wire_up(&peer);
     peer.leave().unwrap();
     assert_eq!(printed(&hub), "");
@@ -55,14 +69,19 @@ fn a_wrong_secret_a_taken_index_and_a_missing_one_are_refused() {
 
 #[test]
 fn the_secret_is_in_no_log_and_no_environment() {
-    let (mut config, log) = (config(&[("log", "trace")]), Arc::new(Mutex::new(String::new())));
+    let (mut config, log) = (
+        config(&[("log", "trace")]),
+        Arc::new(Mutex::new(String::new())),
+    );
     let sink = log.clone();
     config.set_log(move |_, line| sink.lock().unwrap().push_str(line));
     let hub = hub(&config, 1, 1);
     let node = Node::new(&config, hub.contact(), 0).unwrap();
     let secret = hub.contact().split('/').nth(1).unwrap();
     let seen = format!("{:?} {}", node.environment(0).unwrap(), log.lock().unwrap());
-    assert!(seen.contains("link is up") && seen.contains("PMIX_RANK") && !seen.contains(&secret[..16]));
+    assert!(
+        seen.contains("link is up") && seen.contains("PMIX_RANK") && !seen.contains(&secret[..16])
+    );
 }
 
 #[test]

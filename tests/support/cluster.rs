@@ -31,14 +31,29 @@ impl Cluster {
     /// With exactly these options of `scripts/cluster`.
     pub fn with_options(nodes: u32, options: &[&str]) -> Self {
         static COUNT: AtomicU32 = AtomicU32::new(0);
-        let name = format!("test{}_{}", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
+        let name = format!(
+            "test{}_{}",
+            std::process::id(),
+            COUNT.fetch_add(1, Ordering::Relaxed)
+        );
         let script = script("cluster");
         let mut command = clean(&script);
-        command.args([&name, "hold", &nodes.to_string()]).args(options);
+        command
+            .args([&name, "hold", &nodes.to_string()])
+            .args(options);
         // In its own group, so that it survives Ctrl-C and cleans up.
-        let mut keeper = command.stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0).spawn().unwrap();
+        let mut keeper = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .process_group(0)
+            .spawn()
+            .unwrap();
         let answer = BufReader::new(keeper.stdout.take().unwrap()).lines().next();
-        let cluster = Self { name, script, keeper };
+        let cluster = Self {
+            name,
+            script,
+            keeper,
+        };
         assert!(answer.is_some(), "the cluster did not start");
         cluster
     }
@@ -56,7 +71,11 @@ impl Cluster {
     /// A host's IPv4 address, on its `eth0`.
     pub fn address(&self, host: &str) -> String {
         let hosts = fs::read_to_string(self.directory().join("hosts")).unwrap();
-        hosts.lines().find_map(|line| line.strip_suffix(host)?.strip_suffix(' ')).expect("no such host").into()
+        hosts
+            .lines()
+            .find_map(|line| line.strip_suffix(host)?.strip_suffix(' '))
+            .expect("no such host")
+            .into()
     }
 
     /// A command line that works like ssh when a host and a shell line are added.
@@ -90,7 +109,12 @@ impl Cluster {
     /// Runs a line of bash that must succeed on a host, and returns its output.
     #[track_caller]
     pub fn on(&self, host: &str, line: &str) -> String {
-        self.start_on(host, line).wait().exits(0).stdout.trim().into()
+        self.start_on(host, line)
+            .wait()
+            .exits(0)
+            .stdout
+            .trim()
+            .into()
     }
 }
 
@@ -98,7 +122,10 @@ impl Cluster {
 fn clean(program: &str) -> Command {
     let mut command = Command::new(program);
     let folder = rollcall().trim_end_matches("/rollcall");
-    command.env_clear().env("HOME", "/tmp").env("PATH", format!("{folder}:/usr/sbin:/usr/bin:/sbin:/bin"));
+    command
+        .env_clear()
+        .env("HOME", "/tmp")
+        .env("PATH", format!("{folder}:/usr/sbin:/usr/bin:/sbin:/bin"));
     command
 }
 

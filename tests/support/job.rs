@@ -11,7 +11,9 @@ use tempfile::NamedTempFile;
 
 /// Only a hang takes this long, even on a crowded machine. `TEST_PATIENCE` sets other seconds.
 fn patience() -> Duration {
-    Duration::from_secs(std::env::var("TEST_PATIENCE").map_or(60, |seconds| seconds.parse().unwrap()))
+    Duration::from_secs(
+        std::env::var("TEST_PATIENCE").map_or(60, |seconds| seconds.parse().unwrap()),
+    )
 }
 
 fn eventually(patience: Duration, mut condition: impl FnMut() -> bool) -> bool {
@@ -28,7 +30,10 @@ fn eventually(patience: Duration, mut condition: impl FnMut() -> bool) -> bool {
 /// Waits until the condition holds.
 #[track_caller]
 pub fn await_that(what: &str, condition: impl FnMut() -> bool) {
-    assert!(eventually(patience(), condition), "gave up waiting until {what}");
+    assert!(
+        eventually(patience(), condition),
+        "gave up waiting until {what}"
+    );
 }
 
 /// A running command. Dropping it kills its process group.
@@ -43,11 +48,25 @@ impl Job {
     /// Starts a command with no input.
     pub fn start(command: &mut Command) -> Self {
         let outputs = [(); 2].map(|()| tempfile::Builder::new().append(true).tempfile().unwrap());
-        let [stdout, stderr] = outputs.each_ref().map(|file| file.as_file().try_clone().unwrap());
-        let child = command.stdin(Stdio::null()).stdout(stdout).stderr(stderr).process_group(0).spawn();
-        let words: Vec<_> = command.get_args().map(|word| word.to_string_lossy()).collect();
+        let [stdout, stderr] = outputs
+            .each_ref()
+            .map(|file| file.as_file().try_clone().unwrap());
+        let child = command
+            .stdin(Stdio::null())
+            .stdout(stdout)
+            .stderr(stderr)
+            .process_group(0)
+            .spawn();
+        let words: Vec<_> = command
+            .get_args()
+            .map(|word| word.to_string_lossy())
+            .collect();
         let command = format!("{} {}", command.get_program().display(), words.join(" "));
-        Self { child: child.unwrap_or_else(|error| panic!("{command}: {error}")), command, outputs }
+        Self {
+            child: child.unwrap_or_else(|error| panic!("{command}: {error}")),
+            command,
+            outputs,
+        }
     }
 
     pub fn pid(&self) -> Pid {
@@ -61,10 +80,18 @@ impl Job {
     /// What it has printed, and its status if it has ended.
     pub fn so_far(&mut self) -> Outcome {
         let status = self.child.try_wait().unwrap();
-        let status = status.and_then(|status| status.code().or(status.signal().map(|signal| 128 + signal)));
-        let [stdout, stderr] =
-            self.outputs.each_ref().map(|file| String::from_utf8_lossy(&std::fs::read(file).unwrap()).into_owned());
-        Outcome { command: self.command.clone(), status, stdout, stderr }
+        let status =
+            status.and_then(|status| status.code().or(status.signal().map(|signal| 128 + signal)));
+        let [stdout, stderr] = self
+            .outputs
+            .each_ref()
+            .map(|file| String::from_utf8_lossy(&std::fs::read(file).unwrap()).into_owned());
+        Outcome {
+            command: self.command.clone(),
+            status,
+            stdout,
+            stderr,
+        }
     }
 
     /// Waits until the condition holds, which must be before the command ends.
@@ -92,7 +119,9 @@ impl Drop for Job {
         if matches!(self.child.try_wait(), Ok(None)) {
             // Gently first, so that a launcher takes its ranks along.
             let _ = killpg(self.pid(), Signal::SIGTERM);
-            eventually(Duration::from_secs(2), || !matches!(self.child.try_wait(), Ok(None)));
+            eventually(Duration::from_secs(2), || {
+                !matches!(self.child.try_wait(), Ok(None))
+            });
             let _ = killpg(self.pid(), Signal::SIGKILL);
             let _ = self.child.wait();
         }
@@ -128,8 +157,15 @@ impl Outcome {
     /// This many of the test programs said `ok`, and none said `FAIL`.
     #[track_caller]
     pub fn has_oks(&self, count: usize) -> &Self {
-        let oks = self.stdout.lines().filter(|line| line.starts_with("ok")).count();
-        self.require(oks == count && !self.stderr.contains("FAIL"), &format!("{count} ok and no FAIL"))
+        let oks = self
+            .stdout
+            .lines()
+            .filter(|line| line.starts_with("ok"))
+            .count();
+        self.require(
+            oks == count && !self.stderr.contains("FAIL"),
+            &format!("{count} ok and no FAIL"),
+        )
     }
 
     /// A test program found everything right.
@@ -140,14 +176,23 @@ impl Outcome {
 
     /// What rollcall told the user.
     pub fn messages(&self) -> Vec<&str> {
-        self.stderr.lines().filter_map(|line| line.strip_prefix("rollcall: ")).collect()
+        self.stderr
+            .lines()
+            .filter_map(|line| line.strip_prefix("rollcall: "))
+            .collect()
     }
 
     /// Exactly one of rollcall's messages has all these parts.
     #[track_caller]
     pub fn says(&self, parts: &[&str]) -> &Self {
-        let matching = self.messages().into_iter().filter(|line| parts.iter().all(|part| line.contains(part)));
-        self.require(matching.count() == 1, &format!("one message with {parts:?}"))
+        let matching = self
+            .messages()
+            .into_iter()
+            .filter(|line| parts.iter().all(|part| line.contains(part)));
+        self.require(
+            matching.count() == 1,
+            &format!("one message with {parts:?}"),
+        )
     }
 
     #[track_caller]
@@ -158,23 +203,41 @@ impl Outcome {
     /// How many links a path carried, by the report that `ROLLCALL_REPORT=1` asks for.
     #[track_caller]
     pub fn links(&self, path: &str) -> u32 {
-        let counts = self.stderr.lines().find_map(|line| line.split_once("links: ucx")).map(|(_, rest)| rest);
+        let counts = self
+            .stderr
+            .lines()
+            .find_map(|line| line.split_once("links: ucx"))
+            .map(|(_, rest)| rest);
         let counts = format!("ucx{}", counts.unwrap_or_default());
-        let count = counts.split_whitespace().find_map(|count| count.strip_prefix(path)?.strip_prefix('='));
-        count.and_then(|count| count.parse().ok()).unwrap_or_else(|| panic!("expected a report\n{self}"))
+        let count = counts
+            .split_whitespace()
+            .find_map(|count| count.strip_prefix(path)?.strip_prefix('='));
+        count
+            .and_then(|count| count.parse().ok())
+            .unwrap_or_else(|| panic!("expected a report\n{self}"))
     }
 
     /// This path, and no other, carried the data.
     #[track_caller]
     pub fn used_only(&self, path: &str) -> &Self {
-        let only = ["ucx", "tcp", "relay"].into_iter().all(|other| (self.links(other) > 0) == (other == path));
+        let only = ["ucx", "tcp", "relay"]
+            .into_iter()
+            .all(|other| (self.links(other) > 0) == (other == path));
         self.require(only, &format!("only {path} links"))
     }
 }
 
 impl fmt::Display for Outcome {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { command, status, stdout, stderr } = self;
-        write!(formatter, "$ {command}\nstatus: {status:?}\n--- stdout\n{stdout:.6000}--- stderr\n{stderr:.6000}")
+        let Self {
+            command,
+            status,
+            stdout,
+            stderr,
+        } = self;
+        write!(
+            formatter,
+            "$ {command}\nstatus: {status:?}\n--- stdout\n{stdout:.6000}--- stderr\n{stderr:.6000}"
+        )
     }
 }

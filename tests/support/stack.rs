@@ -43,7 +43,12 @@ impl Stack {
         let folder = stage().join("programs").display().to_string();
         let program = format!("{folder}/{}/{name}", self.0);
         let sources = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs");
-        prepare(Command::new("make").env_remove("MAKEFLAGS").args(["-C", sources, &format!("OUT={folder}"), &program]));
+        prepare(Command::new("make").env_remove("MAKEFLAGS").args([
+            "-C",
+            sources,
+            &format!("OUT={folder}"),
+            &program,
+        ]));
         program
     }
 }

@@ -16,7 +16,12 @@ pub fn stage() -> &'static Path {
         let build = BuildHasherDefault::<DefaultHasher>::new().hash_one((BINARY, user));
         let stage = PathBuf::from(format!("/var/tmp/rollcall-tests-{build:x}"));
         fs::create_dir_all(&stage).unwrap();
-        assert_eq!(stage.symlink_metadata().unwrap().uid(), user, "{} is another user's", stage.display());
+        assert_eq!(
+            stage.symlink_metadata().unwrap().uid(),
+            user,
+            "{} is another user's",
+            stage.display()
+        );
         fs::set_permissions(&stage, Permissions::from_mode(0o755)).unwrap();
         stage
     });
@@ -27,15 +32,26 @@ pub fn stage() -> &'static Path {
 pub(super) fn prepare(command: &mut Command) {
     let lock = File::open(stage()).unwrap();
     lock.lock().unwrap();
-    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
-    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    let output = command
+        .output()
+        .unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    assert!(
+        output.status.success(),
+        "{command:?}: {}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     // Explicitly, since a process that another test is just starting may share the descriptor.
     lock.unlock().unwrap();
 }
 
 fn copy(source: &Path, name: &str) -> String {
     let copy = stage().join(name);
-    prepare(Command::new("install").args(["-D", "--compare"]).arg(source).arg(&copy));
+    prepare(
+        Command::new("install")
+            .args(["-D", "--compare"])
+            .arg(source)
+            .arg(&copy),
+    );
     copy.display().to_string()
 }
 
@@ -47,7 +63,12 @@ pub fn rollcall() -> &'static str {
 
 /// The path of a file of `scripts/`.
 pub fn script(name: &str) -> String {
-    copy(&Path::new(env!("CARGO_MANIFEST_DIR")).join("scripts").join(name), &format!("scripts/{name}"))
+    copy(
+        &Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join("scripts")
+            .join(name),
+        &format!("scripts/{name}"),
+    )
 }
 
 /// The path of the Slurm plugin, alone in its folder.
@@ -57,8 +78,15 @@ pub fn plugin() -> &'static Path {
         let built = Path::new(BINARY).with_file_name("libmpi_pmix_rollcall.so");
         let age = |path: &Path| path.metadata().and_then(|file| file.modified()).ok();
         let sources = fs::read_to_string(built.with_extension("d")).unwrap_or_default();
-        let fresh = age(&built).is_some() && sources.split_whitespace().all(|file| age(file.as_ref()) <= age(&built));
-        assert!(fresh, "{} is missing or out of date: use `make test`", built.display());
+        let fresh = age(&built).is_some()
+            && sources
+                .split_whitespace()
+                .all(|file| age(file.as_ref()) <= age(&built));
+        assert!(
+            fresh,
+            "{} is missing or out of date: use `make test`",
+            built.display()
+        );
         copy(&built, "plugin/mpi_pmix_rollcall.so").into()
     });
     &COPY

@@ -22,7 +22,11 @@ impl Environment {
     fn entries(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
         // SAFETY: the array is null, or C strings up to a null. Changing it needs `&mut self`.
         let entry = |index| unsafe {
-            let text = if (*self.array).is_null() { None } else { (*(*self.array).add(index)).as_ref() }?;
+            let text = if (*self.array).is_null() {
+                None
+            } else {
+                (*(*self.array).add(index)).as_ref()
+            }?;
             Some(CStr::from_ptr(text).to_bytes())
         };
         (0..).map_while(entry).filter_map(|entry| {
@@ -42,14 +46,20 @@ impl Environment {
         // SAFETY: the array is Slurm's, and Slurm copies both strings.
         match unsafe { (self.host.set_variable)(self.array, name.as_ptr(), value.as_ptr()) } {
             1 => Ok(()),
-            _ => Err(ErrorKind::Exhausted.because(format!("Slurm refused to set the variable {name:?}"))),
+            _ => {
+                Err(ErrorKind::Exhausted
+                    .because(format!("Slurm refused to set the variable {name:?}")))
+            }
         }
     }
 
     /// Removes the variables whose names match.
     pub fn remove(&mut self, matches: impl Fn(&[u8]) -> bool) {
         let names = self.entries().filter(|(name, _)| matches(name));
-        for name in names.filter_map(|(name, _)| CString::new(name).ok()).collect::<Vec<_>>() {
+        for name in names
+            .filter_map(|(name, _)| CString::new(name).ok())
+            .collect::<Vec<_>>()
+        {
             // SAFETY: the array is Slurm's, and the name is a copy.
             unsafe { (self.host.unset_variable)(*self.array, name.as_ptr()) };
         }

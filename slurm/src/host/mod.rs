@@ -35,13 +35,15 @@ pub enum Program {
 pub struct Host {
     pub program: Program,
     pub release: Release,
-    set_variable: unsafe extern "C" fn(*mut *mut *mut c_char, *const c_char, *const c_char) -> c_int,
+    set_variable:
+        unsafe extern "C" fn(*mut *mut *mut c_char, *const c_char, *const c_char) -> c_int,
     unset_variable: unsafe extern "C" fn(*mut *mut c_char, *const c_char),
     free: unsafe extern "C" fn(*mut *mut c_char),
     configuration_path: unsafe extern "C" fn(*const c_char) -> *mut c_char,
     temporary_directory: unsafe extern "C" fn(*const c_char) -> *mut c_char,
     port_range: unsafe extern "C" fn() -> *const [u16; 2],
-    connect_to_step: unsafe extern "C" fn(*const c_char, *const c_char, *const c_void, *mut u16) -> c_int,
+    connect_to_step:
+        unsafe extern "C" fn(*const c_char, *const c_char, *const c_void, *mut u16) -> c_int,
     user_of_step: unsafe extern "C" fn(c_int, u16) -> libc::uid_t,
 }
 
@@ -97,7 +99,8 @@ impl Host {
     unsafe fn take_path(&self, mut text: *mut c_char) -> Option<PathBuf> {
         // SAFETY: the caller passes null, or a string from Slurm's allocator that is ours to free.
         unsafe {
-            let path = (!text.is_null()).then(|| OsStr::from_bytes(CStr::from_ptr(text).to_bytes()).into());
+            let path = (!text.is_null())
+                .then(|| OsStr::from_bytes(CStr::from_ptr(text).to_bytes()).into());
             (self.free)(&mut text);
             path
         }
@@ -118,7 +121,9 @@ impl Host {
     /// `SrunPortRange`.
     pub fn srun_ports(&self) -> Option<RangeInclusive<u16>> {
         // SAFETY: it returns null, or two numbers that live as long as the configuration.
-        unsafe { (self.port_range)().as_ref() }.map(|[first, last]| *first..=*last).filter(|ports| *ports.end() > 0)
+        unsafe { (self.port_range)().as_ref() }
+            .map(|[first, last]| *first..=*last)
+            .filter(|ports| *ports.end() > 0)
     }
 
     /// The uid that a step of this node runs as, and `SlurmdSpoolDir`. Both come from slurmstepd's own
@@ -127,16 +132,28 @@ impl Host {
         let mut protocol = 0;
         // SAFETY: the id has this release's shape, and the descriptor that comes back is ours.
         let (user, socket) = unsafe {
-            let socket = (self.connect_to_step)(null(), node.as_ptr(), step.as_pointer(), &mut protocol);
+            let socket =
+                (self.connect_to_step)(null(), node.as_ptr(), step.as_pointer(), &mut protocol);
             if socket < 0 {
-                return Err(failed("cannot ask slurmstepd whose step this is")(std::io::Error::last_os_error()));
+                return Err(failed("cannot ask slurmstepd whose step this is")(
+                    std::io::Error::last_os_error(),
+                ));
             }
-            ((self.user_of_step)(socket, protocol), UnixStream::from_raw_fd(socket))
+            (
+                (self.user_of_step)(socket, protocol),
+                UnixStream::from_raw_fd(socket),
+            )
         };
         if user == libc::uid_t::MAX {
             return Err(ErrorKind::System.because("slurmstepd did not say whose step this is"));
         }
-        Ok((user, socket.peer_addr().ok().and_then(|address| address.as_pathname()?.parent().map(Path::to_owned))))
+        Ok((
+            user,
+            socket
+                .peer_addr()
+                .ok()
+                .and_then(|address| address.as_pathname()?.parent().map(Path::to_owned)),
+        ))
     }
 }
 

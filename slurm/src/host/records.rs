@@ -5,8 +5,8 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::slice::from_raw_parts;
 
-use rollcall::job::error::invalid;
-use rollcall::{HostList, Layout, Rank, Result};
+use rollcall::error::invalid;
+use rollcall::{HostList, Layout, Result};
 
 use super::{Host, failed, function};
 
@@ -96,7 +96,7 @@ struct Placement {
 pub struct Task {
     _client: *const c_void,
     /// Across all components.
-    pub rank: Rank,
+    pub rank: u32,
     /// Its number on this node.
     pub local: c_int,
 }
@@ -117,7 +117,7 @@ pub struct Component {
     /// The layout's hosts, in Slurm's short form.
     pub hosts: String,
     /// The ranks of this component.
-    pub ranks: std::ops::Range<Rank>,
+    pub ranks: std::ops::Range<u32>,
 }
 
 impl Host {
@@ -138,25 +138,63 @@ impl Host {
         let (id, leader, first_rank, hosts, nodes) = unsafe {
             let (id, leader, first_rank, layout) = if self.release.since(24, 11) {
                 let step = &*information.cast::<StepInformation<_>>();
-                (StepId::Since2411(step.id), step.leader, step.first_rank, step.layout)
+                (
+                    StepId::Since2411(step.id),
+                    step.leader,
+                    step.first_rank,
+                    step.layout,
+                )
             } else {
                 let step = &*information.cast::<StepInformation<_>>();
-                (StepId::Before2411(step.id), step.leader, step.first_rank, step.layout)
+                (
+                    StepId::Before2411(step.id),
+                    step.leader,
+                    step.first_rank,
+                    step.layout,
+                )
             };
-            let placement = self.placement(layout).ok_or_else(|| invalid("Slurm gave no layout for the step"))?;
+            let placement = self
+                .placement(layout)
+                .ok_or_else(|| invalid("Slurm gave no layout for the step"))?;
             let mut nodes = vec![u32::MAX; placement.size as usize];
             for node in 0..placement.nodes as usize {
-                for rank in from_raw_parts(*placement.ranks.add(node), usize::from(*placement.counts.add(node))) {
-                    *nodes.get_mut(*rank as usize).ok_or_else(|| invalid("Slurm's layout has too many ranks"))? =
-                        node as u32;
+                for rank in from_raw_parts(
+                    *placement.ranks.add(node),
+                    usize::from(*placement.counts.add(node)),
+                ) {
+                    *nodes
+                        .get_mut(*rank as usize)
+                        .ok_or_else(|| invalid("Slurm's layout has too many ranks"))? = node as u32;
                 }
             }
-            (id, leader, first_rank, CStr::from_ptr(placement.hosts).to_string_lossy().into_owned(), nodes)
+            (
+                id,
+                leader,
+                first_rank,
+                CStr::from_ptr(placement.hosts)
+                    .to_string_lossy()
+                    .into_owned(),
+                nodes,
+            )
         };
         let layout = Layout::new(HostList::parse(&hosts)?, &nodes)?;
-        let ranks = if first_rank == NONE { 0..layout.size() } else { first_rank..first_rank + self.size_of(&id)? };
-        let job = if leader == NONE || leader == 0 { id.job() } else { leader };
-        Ok(Component { id, job, layout, hosts, ranks })
+        let ranks = if first_rank == NONE {
+            0..layout.size()
+        } else {
+            first_rank..first_rank + self.size_of(&id)?
+        };
+        let job = if leader == NONE || leader == 0 {
+            id.job()
+        } else {
+            leader
+        };
+        Ok(Component {
+            id,
+            job,
+            layout,
+            hosts,
+            ranks,
+        })
     }
 
     unsafe fn placement<'a>(&self, layout: *const c_void) -> Option<&'a Placement> {
@@ -168,15 +206,18 @@ impl Host {
             (true, true) => 4 * POINTER,
         };
         // SAFETY: the caller passes null or one of this release's layouts.
-        let placement = (!layout.is_null()).then(|| unsafe { &*layout.byte_add(skipped).cast::<Placement>() })?;
-        (!placement.hosts.is_null() && !placement.counts.is_null() && !placement.ranks.is_null()).then_some(placement)
+        let placement = (!layout.is_null())
+            .then(|| unsafe { &*layout.byte_add(skipped).cast::<Placement>() })?;
+        (!placement.hosts.is_null() && !placement.counts.is_null() && !placement.ranks.is_null())
+            .then_some(placement)
     }
 
     /// The ranks in one component. The hook is shown only the whole step, so we ask the controller.
     fn size_of(&self, component: &StepId) -> Result<u32> {
         // SAFETY: both functions are public, and the same in every release.
         unsafe {
-            let get: unsafe extern "C" fn(*const c_void) -> *mut c_void = function(c"slurm_job_step_layout_get")?;
+            let get: unsafe extern "C" fn(*const c_void) -> *mut c_void =
+                function(c"slurm_job_step_layout_get")?;
             let free: unsafe extern "C" fn(*mut c_void) = function(c"slurm_job_step_layout_free")?;
             let layout = get(component.as_pointer());
             let cause = format!("Slurm's error {}", nix::errno::Errno::last_raw());
@@ -218,9 +259,19 @@ mod tests {
         assert_eq!((size_of::<Numbers>(), size_of::<UniqueNumbers>()), (12, 24));
         assert_eq!(offset_of!(StepInformation<Numbers>, layout), 24);
         assert_eq!(offset_of!(StepInformation<UniqueNumbers>, layout), 32);
-        assert_eq!([offset_of!(StepRecord<Numbers>, id), offset_of!(StepRecord<UniqueNumbers>, id)], [112; 2]);
         assert_eq!(
-            [offset_of!(Placement, counts), offset_of!(Placement, size), offset_of!(Placement, ranks)],
+            [
+                offset_of!(StepRecord<Numbers>, id),
+                offset_of!(StepRecord<UniqueNumbers>, id)
+            ],
+            [112; 2]
+        );
+        assert_eq!(
+            [
+                offset_of!(Placement, counts),
+                offset_of!(Placement, size),
+                offset_of!(Placement, ranks)
+            ],
             [24, 32, 40]
         );
         assert_eq!(offset_of!(Task, rank), 8);

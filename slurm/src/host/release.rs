@@ -7,7 +7,16 @@ use std::path::Path;
 use rollcall::{ErrorKind, Result};
 
 /// Year and month of each series whose records we have compared.
-const KNOWN: [Series; 8] = [(22, 5), (23, 2), (23, 11), (24, 5), (24, 11), (25, 5), (25, 11), (26, 5)];
+const KNOWN: [Series; 8] = [
+    (22, 5),
+    (23, 2),
+    (23, 11),
+    (24, 5),
+    (24, 11),
+    (25, 5),
+    (25, 11),
+    (26, 5),
+];
 
 type Series = (u8, u8);
 
@@ -23,24 +32,40 @@ impl Release {
     /// No function of Slurm's gives the patch level, but each of its plugins carries it.
     pub fn running() -> Result<Self> {
         let loaded = loaded_objects();
-        let library = loaded.iter().map(|path| Path::new(std::ffi::OsStr::from_bytes(path.to_bytes())));
+        let library = loaded
+            .iter()
+            .map(|path| Path::new(std::ffi::OsStr::from_bytes(path.to_bytes())));
         let library = library.filter(|path| path.ends_with("libslurmfull.so"));
-        let beside = library.flat_map(|path| ["hash_k12.so", "mpi_pmi2.so"].map(|name| path.with_file_name(name)));
+        let beside = library
+            .flat_map(|path| ["hash_k12.so", "mpi_pmi2.so"].map(|name| path.with_file_name(name)));
         let mut beside = beside.filter_map(|path| CString::new(path.as_os_str().as_bytes()).ok());
-        let version = loaded.iter().find_map(|path| plugin_version(path, libc::RTLD_NOLOAD));
-        let version = version.or_else(|| beside.find_map(|path| plugin_version(&path, libc::RTLD_LOCAL)));
-        Self::new(version.ok_or_else(|| ErrorKind::Unsupported.because("cannot tell which release of Slurm this is"))?)
+        let version = loaded
+            .iter()
+            .find_map(|path| plugin_version(path, libc::RTLD_NOLOAD));
+        let version =
+            version.or_else(|| beside.find_map(|path| plugin_version(&path, libc::RTLD_LOCAL)));
+        Self::new(version.ok_or_else(|| {
+            ErrorKind::Unsupported.because("cannot tell which release of Slurm this is")
+        })?)
     }
 
     fn new(version: u32) -> Result<Self> {
         let [_, year, month, _] = version.to_be_bytes();
         if KNOWN.contains(&(year, month)) {
-            return Ok(Self { version, series: (year, month) });
+            return Ok(Self {
+                version,
+                series: (year, month),
+            });
         }
         let name = |(year, month): Series| format!("{year}.{month:02}");
-        let (this, first, last) = (name((year, month)), name(KNOWN[0]), name(KNOWN[KNOWN.len() - 1]));
-        Err(ErrorKind::Unsupported
-            .because(format!("this build knows Slurm {first} to {last}, not {this}; it stays off")))
+        let (this, first, last) = (
+            name((year, month)),
+            name(KNOWN[0]),
+            name(KNOWN[KNOWN.len() - 1]),
+        );
+        Err(ErrorKind::Unsupported.because(format!(
+            "this build knows Slurm {first} to {last}, not {this}; it stays off"
+        )))
     }
 
     /// Whether this is that series or a later one.
@@ -50,10 +75,18 @@ impl Release {
 }
 
 fn loaded_objects() -> Vec<CString> {
-    unsafe extern "C" fn collect(object: *mut libc::dl_phdr_info, _: usize, paths: *mut c_void) -> c_int {
+    unsafe extern "C" fn collect(
+        object: *mut libc::dl_phdr_info,
+        _: usize,
+        paths: *mut c_void,
+    ) -> c_int {
         // SAFETY: the loader passes a valid record, and our vector.
         unsafe {
-            if (*object).dlpi_name.as_ref().is_some_and(|first| *first != 0) {
+            if (*object)
+                .dlpi_name
+                .as_ref()
+                .is_some_and(|first| *first != 0)
+            {
                 (*paths.cast::<Vec<CString>>()).push(CStr::from_ptr((*object).dlpi_name).into());
             }
         }
@@ -72,9 +105,13 @@ fn plugin_version(path: &CStr, flags: c_int) -> Option<u32> {
     }
     // SAFETY: in an object that has both symbols, they are a C string and a 32-bit number.
     unsafe {
-        let handle = std::ptr::NonNull::new(libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | flags))?.as_ptr();
+        let handle =
+            std::ptr::NonNull::new(libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | flags))?.as_ptr();
         let kind = libc::dlsym(handle, c"plugin_type".as_ptr()).cast::<c_char>();
-        let version = libc::dlsym(handle, c"plugin_version".as_ptr()).cast::<u32>().as_ref().copied();
+        let version = libc::dlsym(handle, c"plugin_version".as_ptr())
+            .cast::<u32>()
+            .as_ref()
+            .copied();
         let exact = !kind.is_null() && CStr::from_ptr(kind).to_bytes().contains(&b'/');
         libc::dlclose(handle);
         version.filter(|version| exact && *version != 0)
@@ -89,7 +126,12 @@ mod tests {
     fn only_known_series_are_accepted() {
         let release = Release::new(0x18_0b_05).unwrap();
         assert!(release.since(24, 11) && release.since(23, 11) && !release.since(25, 5));
-        assert!(Release::new(0x1a_0b_00).unwrap_err().message.contains("22.05 to 26.05, not 26.11"));
+        assert!(
+            Release::new(0x1a_0b_00)
+                .unwrap_err()
+                .message
+                .contains("22.05 to 26.05, not 26.11")
+        );
         assert!(Release::new(0x15_08_08).is_err());
     }
 }

@@ -22,9 +22,16 @@ pub fn gather(component: Component, build: impl FnOnce(&[Component]) -> Step) ->
     {
         let mut waiting = WAITING.lock().unwrap_or_else(PoisonError::into_inner);
         // A daemon sees many steps, and one of them may have been left incomplete.
-        waiting.retain(|(other, _)| (other.job, other.id.step()) == (component.job, component.id.step()));
+        waiting.retain(|(other, _)| {
+            (other.job, other.id.step()) == (component.job, component.id.step())
+        });
         waiting.push((component, sender));
-        if waiting.iter().map(|(component, _)| component.ranks.len()).sum::<usize>() >= size {
+        if waiting
+            .iter()
+            .map(|(component, _)| component.ranks.len())
+            .sum::<usize>()
+            >= size
+        {
             waiting.sort_by_key(|(component, _)| component.ranks.start);
             let (components, senders): (Vec<_>, Vec<_>) = waiting.drain(..).unzip();
             let step = Arc::new(build(&components));
@@ -34,6 +41,8 @@ pub fn gather(component: Component, build: impl FnOnce(&[Component]) -> Step) ->
             }
         }
     }
-    let missing = |_| ErrorKind::Timeout.because("srun did not launch all components of the heterogeneous step");
+    let missing = |_| {
+        ErrorKind::Timeout.because("srun did not launch all components of the heterogeneous step")
+    };
     receiver.recv_timeout(PATIENCE).map_err(missing)
 }

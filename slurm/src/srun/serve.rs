@@ -48,16 +48,31 @@ impl Service {
     ) -> Result<Option<Self>> {
         let (hub, tasks_exited) = (Arc::new(hub), Arc::new(AtomicBool::new(false)));
         let spawner = Spawner::new(hub.clone(), components[0].job(), layout);
-        let server =
-            Server { host, hub: hub.clone(), components, spawner, verdict: None, kill_at: None, finished: false };
+        let server = Server {
+            host,
+            hub: hub.clone(),
+            components,
+            spawner,
+            verdict: None,
+            kill_at: None,
+            finished: false,
+        };
         if host.program != Program::Srun {
             let patience = settings.timeout;
             return spawn_thread("rollcall-hub", move || server.in_daemon(patience)).map(|_| None);
         }
         let exited = tasks_exited.clone();
-        let last_words = if settings.report || settings.trace.is_some() { LAST_WORDS } else { Duration::ZERO };
+        let last_words = if settings.report || settings.trace.is_some() {
+            LAST_WORDS
+        } else {
+            Duration::ZERO
+        };
         let thread = spawn_thread("rollcall-hub", move || server.in_srun(&exited, last_words))?;
-        Ok(Some(Self { hub, tasks_exited, thread }))
+        Ok(Some(Self {
+            hub,
+            tasks_exited,
+            thread,
+        }))
     }
 
     /// Waits for any spawned steps. Gives the job's status, unless srun's own should stand.
@@ -88,8 +103,13 @@ impl Server {
         let launched = Instant::now();
         // Nobody tells us of a launch that failed, so a hub that no node calls must expire.
         let abandoned = |hub: &Hub| hub.registered() == 0 && launched.elapsed() >= patience;
-        while self.kill_at.is_some() || !(self.finished || self.verdict.is_some() || abandoned(&self.hub)) {
-            if self.serve((self.hub.registered() == 0).then_some(patience)).is_none() {
+        while self.kill_at.is_some()
+            || !(self.finished || self.verdict.is_some() || abandoned(&self.hub))
+        {
+            if self
+                .serve((self.hub.registered() == 0).then_some(patience))
+                .is_none()
+            {
                 break;
             }
         }
@@ -98,8 +118,12 @@ impl Server {
 
     /// Waits for one event and acts on it. Says whether there was one; `None` if the hub has failed.
     fn serve(&mut self, timeout: Option<Duration>) -> Option<bool> {
-        let until_kill = self.kill_at.map(|time| time.saturating_duration_since(Instant::now()));
-        let event = self.hub.next_event(timeout.into_iter().chain(until_kill).min());
+        let until_kill = self
+            .kill_at
+            .map(|time| time.saturating_duration_since(Instant::now()));
+        let event = self
+            .hub
+            .next_event(timeout.into_iter().chain(until_kill).min());
         let outcome = event.as_ref().ok().map(Option::is_some);
         match event {
             Ok(None) => {}
@@ -107,7 +131,8 @@ impl Server {
             Ok(Some(HubEvent::Output { to_stdout, text })) => print(self.host, to_stdout, &text),
             Ok(Some(HubEvent::End { status, message })) => self.end(status, &message, GRACE),
             Ok(Some(HubEvent::Spawn { id, .. })) if self.host.program != Program::Srun => {
-                self.hub.spawn_failed(id, "a step that was started with srun --async cannot spawn");
+                self.hub
+                    .spawn_failed(id, "a step that was started with srun --async cannot spawn");
             }
             Ok(Some(HubEvent::Spawn { id, .. })) if self.verdict.is_some() => {
                 self.hub.spawn_failed(id, "the job has ended")
@@ -116,9 +141,15 @@ impl Server {
             Ok(Some(HubEvent::Finished)) => self.finished = true,
             Err(error) => self.end(1, &error.message, Duration::ZERO),
         }
-        if self.kill_at.take_if(|time| *time <= Instant::now()).is_some() {
+        if self
+            .kill_at
+            .take_if(|time| *time <= Instant::now())
+            .is_some()
+        {
             self.spawner.kill();
-            self.components.iter().for_each(|id| self.host.kill(id, self.verdict != Some(0)));
+            self.components
+                .iter()
+                .for_each(|id| self.host.kill(id, self.verdict != Some(0)));
         }
         outcome
     }
@@ -142,7 +173,9 @@ pub fn tell(host: &Host, text: &str) {
 
 fn print(host: &Host, to_stdout: bool, text: &[u8]) {
     let _ = match (host.program, to_stdout) {
-        (Program::Srun, true) => std::io::stdout().write_all(text).and_then(|()| std::io::stdout().flush()),
+        (Program::Srun, true) => std::io::stdout()
+            .write_all(text)
+            .and_then(|()| std::io::stdout().flush()),
         (Program::Srun, false) => std::io::stderr().write_all(text),
         // The user has no terminal, and must not be able to fill or forge a daemon's log.
         _ => Ok(()),

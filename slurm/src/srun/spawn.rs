@@ -15,7 +15,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::signal::SigSet;
-use rollcall::job::error::invalid;
+use rollcall::error::invalid;
 use rollcall::process::spawn_thread;
 use rollcall::{ErrorKind, Hub, Layout, Program, Result, Spawn};
 
@@ -76,7 +76,13 @@ struct Steps {
 impl Spawner {
     /// For a job whose first step has this layout.
     pub fn new(hub: Arc<Hub>, job: u32, first_step: Layout) -> Self {
-        Self(Arc::new(Shared { hub, job, first_step, allocation: OnceLock::new(), steps: Mutex::default() }))
+        Self(Arc::new(Shared {
+            hub,
+            job,
+            first_step,
+            allocation: OnceLock::new(),
+            steps: Mutex::default(),
+        }))
     }
 
     fn steps(&self) -> MutexGuard<'_, Steps> {
@@ -97,7 +103,11 @@ impl Spawner {
     pub fn kill(&self) {
         let mut steps = self.steps();
         steps.killed = true;
-        steps.sockets.iter().filter_map(Weak::upgrade).for_each(|socket| drop(socket.shutdown(Shutdown::Write)));
+        steps
+            .sockets
+            .iter()
+            .filter_map(Weak::upgrade)
+            .for_each(|socket| drop(socket.shutdown(Shutdown::Write)));
     }
 
     /// Answers the hub's request, from a thread that lasts as long as the new step.
@@ -111,7 +121,9 @@ impl Spawner {
     }
 
     fn conclude(&self, id: u64, outcome: Result<i32>) {
-        let status = outcome.inspect_err(|error| self.0.hub.spawn_failed(id, &error.message)).unwrap_or(0);
+        let status = outcome
+            .inspect_err(|error| self.0.hub.spawn_failed(id, &error.message))
+            .unwrap_or(0);
         let mut steps = self.steps();
         steps.running -= 1;
         steps.failure = steps.failure.or((status != 0).then_some(status));
@@ -125,11 +137,19 @@ impl Spawner {
             return Ok(allocation);
         }
         let mut scontrol = Command::new(srun_path().with_file_name("scontrol"));
-        scontrol.args(["--details", "show", "job", &self.0.job.to_string()]).stderr(Stdio::inherit());
-        let details = scontrol.output().map_err(failed("cannot run scontrol"))?.stdout;
+        scontrol
+            .args(["--details", "show", "job", &self.0.job.to_string()])
+            .stderr(Stdio::inherit());
+        let details = scontrol
+            .output()
+            .map_err(failed("cannot run scontrol"))?
+            .stdout;
         let details = String::from_utf8_lossy(&details);
         let room = Mutex::new(Room::new(&details, &self.0.first_step)?);
-        Ok(self.0.allocation.get_or_init(|| Allocation { options: job_options(&details, self.0.job), room }))
+        Ok(self.0.allocation.get_or_init(|| Allocation {
+            options: job_options(&details, self.0.job),
+            room,
+        }))
     }
 
     /// Gives the step's exit status. An error means that the hub has had no answer.
@@ -142,13 +162,23 @@ impl Spawner {
         status
     }
 
-    fn run_placed(&self, id: u64, options: &[String], programs: &[Program], placement: &[String]) -> Result<i32> {
+    fn run_placed(
+        &self,
+        id: u64,
+        options: &[String],
+        programs: &[Program],
+        placement: &[String],
+    ) -> Result<i32> {
         let (ours, theirs) = UnixStream::pair().map_err(failed("cannot open a socket"))?;
-        let mut srun = srun(options, programs, placement, theirs)?.spawn().map_err(failed("cannot run srun"))?;
+        let mut srun = srun(options, programs, placement, theirs)?
+            .spawn()
+            .map_err(failed("cannot run srun"))?;
         let ours = Arc::new(ours);
         let admit = || {
-            let line = read_line(&ours).ok_or_else(|| ErrorKind::System.because("Slurm did not start the step"))?;
-            let layout: Layout = serde_json::from_str(&line).map_err(failed("the new srun sent no layout"))?;
+            let line = read_line(&ours)
+                .ok_or_else(|| ErrorKind::System.because("Slurm did not start the step"))?;
+            let layout: Layout =
+                serde_json::from_str(&line).map_err(failed("the new srun sent no layout"))?;
             layout.check()?;
             let sizes: Vec<_> = programs.iter().map(|program| program.ranks).collect();
             let mut steps = self.steps();
@@ -164,32 +194,70 @@ impl Spawner {
             Ok(contact) => writeln!(&*ours, "{contact}"),
             Err(_) => ours.shutdown(Shutdown::Write),
         };
-        let status = srun.wait().map_or(1, |status| status.code().unwrap_or(128 + status.signal().unwrap_or(0)));
+        let status = srun.wait().map_or(1, |status| {
+            status.code().unwrap_or(128 + status.signal().unwrap_or(0))
+        });
         admitted.map(|_| status)
     }
 }
 
 fn srun_path() -> std::path::PathBuf {
     // The file that we run from may have been replaced by an upgrade.
-    std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or_else(|| "srun".into())
+    std::env::current_exe()
+        .ok()
+        .filter(|path| path.exists())
+        .unwrap_or_else(|| "srun".into())
 }
 
-fn srun(options: &[String], programs: &[Program], placement: &[String], socket: UnixStream) -> Result<Command> {
+fn srun(
+    options: &[String],
+    programs: &[Program],
+    placement: &[String],
+    socket: UnixStream,
+) -> Result<Command> {
     let (script, hosts) = (script(programs)?, placement.join(","));
-    rollcall::job::limits::check("bytes of arguments and variables in a spawn", script.len(), LONGEST_WORD)?;
-    rollcall::job::limits::check("bytes in the host names of a spawn's ranks", hosts.len(), LONGEST_WORD)?;
+    rollcall::limits::check(
+        "bytes of arguments and variables in a spawn",
+        script.len(),
+        LONGEST_WORD,
+    )?;
+    rollcall::limits::check(
+        "bytes in the host names of a spawn's ranks",
+        hosts.len(),
+        LONGEST_WORD,
+    )?;
     let mut command = Command::new(srun_path());
     for (name, _) in std::env::vars_os() {
-        if FIRST_STEP_ONLY.iter().any(|start| name.as_bytes().starts_with(start.as_bytes())) {
+        if FIRST_STEP_ONLY
+            .iter()
+            .any(|start| name.as_bytes().starts_with(start.as_bytes()))
+        {
             command.env_remove(name);
         }
     }
     // No --mpi: srun has put the name that we were loaded under in SLURM_MPI_TYPE.
     command
         .args(options)
-        .args([format!("--ntasks={}", placement.len()), format!("--nodelist={hosts}")])
-        .args(["--distribution=arbitrary", "--overlap", "--whole", "--cpu-bind=none", "--immediate=5", "--quiet"])
-        .args(["--input=none", "--export=ALL", "--job-name=spawned", "/bin/sh", "-c", &format!("eval \"${SCRIPT}\"")])
+        .args([
+            format!("--ntasks={}", placement.len()),
+            format!("--nodelist={hosts}"),
+        ])
+        .args([
+            "--distribution=arbitrary",
+            "--overlap",
+            "--whole",
+            "--cpu-bind=none",
+            "--immediate=5",
+            "--quiet",
+        ])
+        .args([
+            "--input=none",
+            "--export=ALL",
+            "--job-name=spawned",
+            "/bin/sh",
+            "-c",
+            &format!("eval \"${SCRIPT}\""),
+        ])
         .env(SCRIPT, script)
         .env(SOCKET, socket.as_raw_fd().to_string())
         .stdin(Stdio::null());
@@ -215,7 +283,9 @@ fn script(programs: &[Program]) -> Result<OsString> {
     }
     let is_name = |name: &[u8]| {
         name.first().is_some_and(|first| !first.is_ascii_digit())
-            && name.iter().all(|byte| byte.is_ascii_alphanumeric() || *byte == b'_')
+            && name
+                .iter()
+                .all(|byte| byte.is_ascii_alphanumeric() || *byte == b'_')
     };
     let mut script = format!("unset {SCRIPT} {SOCKET}\n").into_bytes();
     let mut end = 0;
@@ -229,15 +299,26 @@ fn script(programs: &[Program]) -> Result<OsString> {
         let is_own = |name: &[u8]| rollcall::is_stale_variable(name) || name.starts_with(b"SLURM");
         for (name, value) in &program.environment {
             if is_name(name.as_bytes()) && !is_own(name.as_bytes()) {
-                line(&mut script, "export", [[name.as_os_str(), value].join(OsStr::new("=")).as_os_str()]);
+                line(
+                    &mut script,
+                    "export",
+                    [[name.as_os_str(), value].join(OsStr::new("=")).as_os_str()],
+                );
             }
         }
         // As srun does, find a program in the working directory too.
-        let executable = program.command.first().ok_or_else(|| invalid("a spawn names no program"))?;
+        let executable = program
+            .command
+            .first()
+            .ok_or_else(|| invalid("a spawn names no program"))?;
         if !executable.as_bytes().contains(&b'/') {
             script.extend(b"PATH=$PATH:.\n");
         }
-        line(&mut script, "exec", program.command.iter().map(OsString::as_os_str));
+        line(
+            &mut script,
+            "exec",
+            program.command.iter().map(OsString::as_os_str),
+        );
         script.extend(b"fi\n");
     }
     Ok(OsString::from_vec(script))
@@ -253,7 +334,11 @@ pub struct Parent(UnixStream);
 impl Parent {
     /// `None` in an srun that a user started.
     pub fn inherited() -> Option<Self> {
-        let number = std::env::var(SOCKET).ok()?.parse().ok().filter(|number| *number > 2)?;
+        let number = std::env::var(SOCKET)
+            .ok()?
+            .parse()
+            .ok()
+            .filter(|number| *number > 2)?;
         // SAFETY: the parent srun set the variable, and left this socket open for us alone.
         Some(Self(unsafe { UnixStream::from_raw_fd(number) }))
     }
@@ -261,9 +346,11 @@ impl Parent {
     /// Has the parent's hub admit this step. Gives the contact for its nodes.
     pub fn join(self, host: &'static Host, step: &Component) -> Result<String> {
         let Self(socket) = self;
-        let layout = serde_json::to_string(&step.layout).map_err(failed("cannot describe the step"))?;
+        let layout =
+            serde_json::to_string(&step.layout).map_err(failed("cannot describe the step"))?;
         writeln!(&socket, "{layout}").map_err(failed("the srun that spawned this step is gone"))?;
-        let contact = read_line(&socket).ok_or_else(|| ErrorKind::Ended.because("the spawn was called off"))?;
+        let contact = read_line(&socket)
+            .ok_or_else(|| ErrorKind::Ended.because("the spawn was called off"))?;
         let id = step.id;
         spawn_thread("rollcall-parent", move || {
             read_line(&socket);
@@ -288,6 +375,7 @@ mod tests {
             directory: Some(directory.into()),
             hosts: Vec::new(),
             ranks: 2,
+            ..Program::default()
         };
         let programs = [
             program(&["printf", "%s|", hostile, ""], "/"),
@@ -296,7 +384,13 @@ mod tests {
         let output = |rank| {
             let mut shell = Command::new("/bin/sh");
             String::from_utf8(
-                shell.arg("-c").arg(script(&programs).unwrap()).env("PMI_RANK", rank).output().unwrap().stdout,
+                shell
+                    .arg("-c")
+                    .arg(script(&programs).unwrap())
+                    .env("PMI_RANK", rank)
+                    .output()
+                    .unwrap()
+                    .stdout,
             )
             .unwrap()
         };

@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::mpsc;
 
 use anyhow::{Context, Result};
-use rollcall::job::limits;
+use rollcall::limits;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -35,19 +35,29 @@ pub enum Word {
 /// Writes one message, and any bytes that go with it.
 pub fn send(descriptor: BorrowedFd, message: &impl Serialize, text: &[&[u8]]) -> io::Result<()> {
     let encoded = postcard::to_stdvec(message).map_err(io::Error::other)?;
-    console::write_all(descriptor, &[&[&(encoded.len() as u32).to_le_bytes(), &encoded[..]], text].concat())
+    console::write_all(
+        descriptor,
+        &[&[&(encoded.len() as u32).to_le_bytes(), &encoded[..]], text].concat(),
+    )
 }
 
 /// Reads one message.
 pub fn receive<T: DeserializeOwned>(reader: &mut impl Read) -> Result<T> {
     let mut length = [0; 4];
     reader.read_exact(&mut length)?;
-    Ok(postcard::from_bytes(&receive_bytes(reader, u32::from_le_bytes(length) as usize)?)?)
+    Ok(postcard::from_bytes(&receive_bytes(
+        reader,
+        u32::from_le_bytes(length) as usize,
+    )?)?)
 }
 
 /// Reads as many bytes as the other end announced.
 pub fn receive_bytes(reader: &mut impl Read, length: usize) -> Result<Vec<u8>> {
-    limits::check("bytes in a message from the launch agent", length, limits::VALUE)?;
+    limits::check(
+        "bytes in a message from the launch agent",
+        length,
+        limits::VALUE,
+    )?;
     let mut bytes = vec![0; length];
     reader.read_exact(&mut bytes)?;
     Ok(bytes)
@@ -58,12 +68,21 @@ fn tell(word: &Word, text: &[&[u8]]) -> io::Result<()> {
 }
 
 fn forward(stream: Stream, text: &[&[u8]]) -> io::Result<()> {
-    tell(&Word::Text { stream, length: text.iter().map(|piece| piece.len()).sum() }, text)
+    tell(
+        &Word::Text {
+            stream,
+            length: text.iter().map(|piece| piece.len()).sum(),
+        },
+        text,
+    )
 }
 
 /// Runs one node's ranks for a launcher elsewhere.
 pub fn serve() -> Result<i32> {
-    console::write(Stream::Output, &[format!("{GREETING}{VERSION}\n").as_bytes()])?;
+    console::write(
+        Stream::Output,
+        &[format!("{GREETING}{VERSION}\n").as_bytes()],
+    )?;
     let order: Order = receive(&mut io::stdin()).context("the launcher sent no order")?;
     crate::crew::make_room_for_ranks();
     let (signal_sender, signals) = mpsc::channel();
@@ -72,7 +91,11 @@ pub fn serve() -> Result<i32> {
     let (report_sender, reports) = mpsc::channel();
     let crew = Crew::start(order, forward, move |report| _ = report_sender.send(report))?;
     let signalled = crew.clone();
-    crate::background(move || signals.iter().for_each(|signal| signalled.command(Command::Signal(signal as i32))))?;
+    crate::background(move || {
+        signals
+            .iter()
+            .for_each(|signal| signalled.command(Command::Signal(signal as i32)))
+    })?;
     crate::background(move || {
         while let Ok(command) = receive(&mut io::stdin()) {
             crew.command(command);

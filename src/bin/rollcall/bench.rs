@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use rollcall::Path;
-use rollcall::{Config, Peer, Rank};
+use rollcall::{Config, Peer};
 use serde::Serialize;
 
 use crate::console::{self, Stream};
@@ -69,17 +69,25 @@ struct Fences {
 /// Rank 0 prints. It returns 1 if no path could be measured.
 pub fn bench(options: &Options) -> Result<i32> {
     let config = Config::from_environment()?;
-    const USAGE: &str =
-        "bench needs two ranks or more: start it with `srun --mpi=pmix_rollcall -N2` or `rollcall run -n 2`";
-    let mut exchange = Exchange::open()?.filter(|exchange| exchange.size > 1).context(USAGE)?;
+    const USAGE: &str = "bench needs two ranks or more: start it with `srun --mpi=pmix_rollcall -N2` or `rollcall run -n 2`";
+    let mut exchange = Exchange::open()?
+        .filter(|exchange| exchange.size > 1)
+        .context(USAGE)?;
     let (rank, hosts) = (exchange.rank, exchange.hosts()?);
-    let figures = options.paths.iter().map(|path| measure(&mut exchange, &hosts, config.clone(), path, options));
+    let figures = options
+        .paths
+        .iter()
+        .map(|path| measure(&mut exchange, &hosts, config.clone(), path, options));
     let figures = figures.collect::<Result<Vec<_>>>()?;
     exchange.close()?;
     if rank > 0 {
         return Ok(0);
     }
-    let text = if options.json { serde_json::to_string_pretty(&figures)? + "\n" } else { render(&figures)? };
+    let text = if options.json {
+        serde_json::to_string_pretty(&figures)? + "\n"
+    } else {
+        render(&figures)?
+    };
     console::write(Stream::Output, &[text.as_bytes()])?;
     Ok(figures.iter().all(|path| path.unavailable.is_some()).into())
 }
@@ -95,33 +103,49 @@ fn measure(
     let path = config.settings().transport;
     let partner = hosts.iter().position(|host| *host != hosts[0]).unwrap_or(1);
     let between = [hosts[0].clone(), hosts[partner].clone()];
-    let mut figures = Figures { path: path.to_string(), between, ranks: exchange.size, ..Figures::default() };
-    let partner = partner as Rank;
+    let mut figures = Figures {
+        path: path.to_string(),
+        between,
+        ranks: exchange.size,
+        ..Figures::default()
+    };
+    let partner = partner as u32;
 
     let circle = exchange.form_circle(&config, &Vec::from_iter(0..exchange.size), hosts)?;
     let peer = circle.peer.as_ref().context("every rank is a member")?;
     exchange.barrier()?;
     if peer.rank() == 0 {
         figures.unavailable = settle(peer, partner, path)?;
-        for bytes in options.sizes.iter().filter(|_| figures.unavailable.is_none()) {
-            figures.messages.push(messages(peer, partner, *bytes, options.time)?);
+        for bytes in options
+            .sizes
+            .iter()
+            .filter(|_| figures.unavailable.is_none())
+        {
+            figures
+                .messages
+                .push(messages(peer, partner, *bytes, options.time)?);
         }
         peer.send(partner, DONE, &[], None)?;
     } else if peer.rank() == partner {
         answer(peer)?;
     }
     if exchange.decide(&figures.unavailable.is_none(), |all| Ok(all[0]))? {
-        figures.fences =
-            FENCE_SIZES.into_iter().map(|bytes| fences(exchange, peer, bytes, options.time)).collect::<Result<_>>()?;
+        figures.fences = FENCE_SIZES
+            .into_iter()
+            .map(|bytes| fences(exchange, peer, bytes, options.time))
+            .collect::<Result<_>>()?;
     }
     peer.leave()?;
     exchange.barrier()?;
     Ok(figures)
 }
 
-fn round_trip(peer: &Peer, partner: Rank, message: &[u8]) -> Result<()> {
+fn round_trip(peer: &Peer, partner: u32, message: &[u8]) -> Result<()> {
     peer.send(partner, ECHO, message, None)?;
-    ensure!(peer.receive(None)?.data.len() == message.len(), "a message came back with another length");
+    ensure!(
+        peer.receive(None)?.data.len() == message.len(),
+        "a message came back with another length"
+    );
     Ok(())
 }
 
@@ -137,7 +161,7 @@ fn answer(peer: &Peer) -> Result<()> {
 }
 
 /// Waits for the link to take the path, or says why it does not. A fallback's figures would mislead.
-fn settle(peer: &Peer, partner: Rank, path: Path) -> Result<Option<String>> {
+fn settle(peer: &Peer, partner: u32, path: Path) -> Result<Option<String>> {
     let began = Instant::now();
     loop {
         round_trip(peer, partner, &[])?;
@@ -146,8 +170,10 @@ fn settle(peer: &Peer, partner: Rank, path: Path) -> Result<Option<String>> {
             return Ok(None);
         }
         if began.elapsed() > SETTLING {
-            let failures =
-                route.attempts.into_iter().filter_map(|(what, failure)| Some(format!("{what}: {}; ", failure?)));
+            let failures = route
+                .attempts
+                .into_iter()
+                .filter_map(|(what, failure)| Some(format!("{what}: {}; ", failure?)));
             return Ok(Some(failures.collect::<String>() + "see rollcall doctor"));
         }
     }
@@ -163,7 +189,7 @@ fn timed(work: impl FnOnce() -> Result<()>) -> Result<Duration> {
     work().map(|()| began.elapsed())
 }
 
-fn messages(peer: &Peer, partner: Rank, bytes: u32, time: Duration) -> Result<Messages> {
+fn messages(peer: &Peer, partner: u32, bytes: u32, time: Duration) -> Result<Messages> {
     let message = vec![0xa5; bytes as usize];
     round_trip(peer, partner, &message)?;
     let (began, mut trips) = (Instant::now(), Vec::new());
@@ -177,10 +203,19 @@ fn messages(peer: &Peer, partner: Rank, bytes: u32, time: Duration) -> Result<Me
     }
     round_trip(peer, partner, &[])?;
     let bandwidth_mb_per_s = sent * f64::from(bytes) / 1e6 / began.elapsed().as_secs_f64();
-    Ok(Messages { bytes, latency_us: median_us(trips) / 2.0, bandwidth_mb_per_s })
+    Ok(Messages {
+        bytes,
+        latency_us: median_us(trips) / 2.0,
+        bandwidth_mb_per_s,
+    })
 }
 
-fn fences(exchange: &mut Exchange, peer: &Peer, bytes_per_rank: usize, time: Duration) -> Result<Fences> {
+fn fences(
+    exchange: &mut Exchange,
+    peer: &Peer,
+    bytes_per_rank: usize,
+    time: Duration,
+) -> Result<Fences> {
     let round = |number: u32| {
         // A value that has not changed need not travel.
         let value = vec![number as u8; bytes_per_rank];
@@ -195,14 +230,28 @@ fn fences(exchange: &mut Exchange, peer: &Peer, bytes_per_rank: usize, time: Dur
     // Every rank must make the same number of rounds, so rank 0's clock decides.
     let rounds = time.div_duration_f64(round(1)?).clamp(5.0, 100_000.0) as u32;
     let rounds = exchange.decide(&rounds, |all| Ok(all[0]))?;
-    Ok(Fences { bytes_per_rank, median_us: median_us((2..2 + rounds).map(round).collect::<Result<_>>()?) })
+    Ok(Fences {
+        bytes_per_rank,
+        median_us: median_us((2..2 + rounds).map(round).collect::<Result<_>>()?),
+    })
 }
 
 fn render(figures: &[Figures]) -> Result<String> {
     let mut text = String::new();
-    for Figures { path, between: [one, other], ranks, unavailable, messages, fences } in figures {
+    for Figures {
+        path,
+        between: [one, other],
+        ranks,
+        unavailable,
+        messages,
+        fences,
+    } in figures
+    {
         if let Some(reason) = unavailable {
-            writeln!(text, "{path} is not available between {one} and {other}: {reason}\n")?;
+            writeln!(
+                text,
+                "{path} is not available between {one} and {other}: {reason}\n"
+            )?;
             continue;
         }
         writeln!(
@@ -210,11 +259,27 @@ fn render(figures: &[Figures]) -> Result<String> {
             "{path}, between {one} and {other}\n{:>12} {:>14} {:>14}",
             "bytes", "latency, us", "stream, MB/s"
         )?;
-        for Messages { bytes, latency_us, bandwidth_mb_per_s } in messages {
-            writeln!(text, "{bytes:12} {latency_us:14.1} {bandwidth_mb_per_s:14.1}")?;
+        for Messages {
+            bytes,
+            latency_us,
+            bandwidth_mb_per_s,
+        } in messages
+        {
+            writeln!(
+                text,
+                "{bytes:12} {latency_us:14.1} {bandwidth_mb_per_s:14.1}"
+            )?;
         }
-        writeln!(text, "{path}, fences of {ranks} ranks\n{:>12} {:>14}", "bytes a rank", "median, us")?;
-        for Fences { bytes_per_rank, median_us } in fences {
+        writeln!(
+            text,
+            "{path}, fences of {ranks} ranks\n{:>12} {:>14}",
+            "bytes a rank", "median, us"
+        )?;
+        for Fences {
+            bytes_per_rank,
+            median_us,
+        } in fences
+        {
             writeln!(text, "{bytes_per_rank:12} {median_us:14.1}")?;
         }
         text.push('\n');

@@ -50,7 +50,10 @@ pub fn show_progress(line: &str) {
 
 /// A write that is under way has erased it already.
 pub fn erase_progress() {
-    if CONSOLE.try_lock().is_ok_and(|mut showing_progress| std::mem::take(&mut *showing_progress)) {
+    if CONSOLE
+        .try_lock()
+        .is_ok_and(|mut showing_progress| std::mem::take(&mut *showing_progress))
+    {
         let _ = write_all(io::stderr().as_fd(), &[ERASE_LINE]);
     }
 }
@@ -62,14 +65,21 @@ pub fn is_busy() -> bool {
 
 /// Also waits on a descriptor that another process made non-blocking, as ssh does to those it shares.
 pub fn write_all(descriptor: BorrowedFd, pieces: &[&[u8]]) -> io::Result<()> {
-    let mut slices: Vec<_> = pieces.iter().filter(|piece| !piece.is_empty()).map(|piece| IoSlice::new(piece)).collect();
+    let mut slices: Vec<_> = pieces
+        .iter()
+        .filter(|piece| !piece.is_empty())
+        .map(|piece| IoSlice::new(piece))
+        .collect();
     enlarge_pipe(descriptor, pieces.iter().map(|piece| piece.len()).sum());
     let mut rest = &mut slices[..];
     while !rest.is_empty() {
         match nix::sys::uio::writev(descriptor, rest) {
             Ok(written) => IoSlice::advance_slices(&mut rest, written),
             Err(Errno::EAGAIN | Errno::EINTR) => {
-                let _ = poll(&mut [PollFd::new(descriptor, PollFlags::POLLOUT)], PollTimeout::NONE);
+                let _ = poll(
+                    &mut [PollFd::new(descriptor, PollFlags::POLLOUT)],
+                    PollTimeout::NONE,
+                );
             }
             Err(error) => return Err(error.into()),
         }
@@ -82,7 +92,9 @@ pub fn write_all(descriptor: BorrowedFd, pieces: &[&[u8]]) -> io::Result<()> {
 pub fn enlarge_pipe(descriptor: BorrowedFd, bytes: usize) {
     const USUAL: usize = 64 << 10;
     const LARGE: i32 = 1 << 20;
-    if bytes >= USUAL / 2 && fcntl(descriptor, FcntlArg::F_GETPIPE_SZ).is_ok_and(|size| size < LARGE) {
+    if bytes >= USUAL / 2
+        && fcntl(descriptor, FcntlArg::F_GETPIPE_SZ).is_ok_and(|size| size < LARGE)
+    {
         let _ = fcntl(descriptor, FcntlArg::F_SETPIPE_SZ(LARGE));
     }
 }

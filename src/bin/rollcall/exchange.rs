@@ -2,7 +2,7 @@
 //! which works even where no node can reach another.
 
 use anyhow::{Result, ensure};
-use rollcall::{Config, HostList, Hub, Launch, Layout, Peer, PmiClient, Rank};
+use rollcall::{Config, HostList, Hub, Launch, Layout, Peer, PmiClient};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -12,7 +12,7 @@ const LONGEST_VALUE: usize = 900;
 pub struct Exchange {
     launcher: PmiClient,
     round: u32,
-    pub rank: Rank,
+    pub rank: u32,
     pub size: u32,
 }
 
@@ -25,14 +25,19 @@ pub struct Circle {
 impl Exchange {
     /// `None` if no launcher that speaks PMI started us.
     pub fn open() -> Result<Option<Self>> {
-        Ok(PmiClient::open()?.map(|launcher| Self { round: 0, rank: launcher.rank, size: launcher.size, launcher }))
+        Ok(PmiClient::open()?.map(|launcher| Self {
+            round: 0,
+            rank: launcher.rank,
+            size: launcher.size,
+            launcher,
+        }))
     }
 
     /// Every rank calls this. Those that have a value give it, and each gets the values of the ranks that it names.
     pub fn swap<T: Serialize + DeserializeOwned>(
         &mut self,
         own: Option<&T>,
-        wanted: impl IntoIterator<Item = Rank>,
+        wanted: impl IntoIterator<Item = u32>,
     ) -> Result<Vec<T>> {
         self.round += 1;
         if let Some(own) = own {
@@ -63,42 +68,71 @@ impl Exchange {
 
     /// Every rank's host, by the launcher's name for it.
     pub fn hosts(&mut self) -> Result<Vec<String>> {
-        self.decide(&std::env::var("PMIX_HOSTNAME").unwrap_or_else(|_| crate::host_name()), Ok)
+        self.decide(
+            &std::env::var("PMIX_HOSTNAME").unwrap_or_else(|_| crate::host_name()),
+            Ok,
+        )
     }
 
     /// Joins `members` as peers, in this order, round a hub in rank 0. Every rank calls this.
-    pub fn form_circle(&mut self, config: &Config, members: &[Rank], hosts: &[String]) -> Result<Circle> {
+    pub fn form_circle(
+        &mut self,
+        config: &Config,
+        members: &[u32],
+        hosts: &[String],
+    ) -> Result<Circle> {
         let mut config = config.clone();
         // Whoever is measuring waits for the answer.
         config.set("timeout", "10")?;
         // Hub and peers must be served while we wait on the launcher.
         config.set("thread", "yes")?;
         let hub = (self.rank == 0).then(|| {
-            let names: Vec<_> = members.iter().map(|rank| hosts[*rank as usize].as_str()).collect();
+            let names: Vec<_> = members
+                .iter()
+                .map(|rank| hosts[*rank as usize].as_str())
+                .collect();
             let layout = Layout::blocks(HostList::parse(&names.join(","))?, members.len() as u32)?;
-            Hub::new(&config, Launch { name: "circle".into(), layout, universe: 0 })
+            Hub::new(
+                &config,
+                Launch {
+                    name: "circle".into(),
+                    layout,
+                    universe: 0,
+                },
+            )
         });
         let hub = hub.transpose()?;
-        let contact: String = self.swap(hub.as_ref().map(|hub| hub.contact().into()).as_ref(), [0])?.remove(0);
+        let contact: String = self
+            .swap(hub.as_ref().map(|hub| hub.contact().into()).as_ref(), [0])?
+            .remove(0);
         let place = members.iter().position(|rank| *rank == self.rank);
-        Ok(Circle { peer: place.map(|place| Peer::join(&config, &contact, place as Rank)).transpose()?, _hub: hub })
+        Ok(Circle {
+            peer: place
+                .map(|place| Peer::join(&config, &contact, place as u32))
+                .transpose()?,
+            _hub: hub,
+        })
     }
 
     pub fn close(self) -> Result<()> {
         Ok(self.launcher.finalize()?)
     }
 
-    fn key(&self, rank: Rank, part: usize) -> String {
+    fn key(&self, rank: u32, part: usize) -> String {
         format!("rollcall-{}-{rank}-{part}", self.round)
     }
 
-    fn read<T: DeserializeOwned>(&mut self, rank: Rank) -> Result<T> {
+    fn read<T: DeserializeOwned>(&mut self, rank: u32) -> Result<T> {
         let mut text = String::new();
         while !text.ends_with('.') {
-            let part = self.launcher.get(&self.key(rank, text.len() / LONGEST_VALUE))?;
+            let part = self
+                .launcher
+                .get(&self.key(rank, text.len() / LONGEST_VALUE))?;
             ensure!(!part.is_empty(), "the launcher lost a value of rank {rank}");
             text += &part;
         }
-        Ok(postcard::from_bytes(&hex::decode(text.trim_end_matches('.'))?)?)
+        Ok(postcard::from_bytes(&hex::decode(
+            text.trim_end_matches('.'),
+        )?)?)
     }
 }

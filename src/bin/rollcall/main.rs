@@ -31,7 +31,10 @@ enum Command {
     ///
     /// Every flag takes one dash or two. Separate several programs with a colon. Linked as mpirun or mpiexec,
     /// rollcall acts as this command.
-    #[command(version, override_usage = "rollcall run [OPTIONS] PROGRAM [ARGUMENT]... [: [OPTIONS] PROGRAM ...]")]
+    #[command(
+        version,
+        override_usage = "rollcall run [OPTIONS] PROGRAM [ARGUMENT]... [: [OPTIONS] PROGRAM ...]"
+    )]
     Run(Box<run::Usage>),
     /// Check this machine; under srun or `rollcall run`, also the network between the nodes.
     Doctor(doctor::Options),
@@ -44,19 +47,22 @@ enum Command {
 }
 
 fn main() {
-    let status =
-        dispatch(std::env::args_os().collect()).unwrap_or_else(|error| match error.downcast::<clap::Error>() {
-            Ok(usage) => usage.exit(),
-            Err(error) => {
-                console::say(&format!("{error:#}"));
-                MISUSE
-            }
-        });
+    let status = dispatch(std::env::args_os().collect()).unwrap_or_else(|error| match error
+        .downcast::<clap::Error>(
+    ) {
+        Ok(usage) => usage.exit(),
+        Err(error) => {
+            console::say(&format!("{error:#}"));
+            MISUSE
+        }
+    });
     std::process::exit(status)
 }
 
 fn dispatch(words: Vec<OsString>) -> Result<i32> {
-    let name = words.first().and_then(|path| Path::new(path).file_stem()?.to_str());
+    let name = words
+        .first()
+        .and_then(|path| Path::new(path).file_stem()?.to_str());
     match (name, words.get(1).and_then(|word| word.to_str())) {
         (_, Some(agent::FLAG)) => return agent::serve(),
         (Some("mpirun" | "mpiexec"), _) => return run::run(&words[1..]),
@@ -73,17 +79,24 @@ fn dispatch(words: Vec<OsString>) -> Result<i32> {
             clap_complete::generate(shell, &mut Command::command(), "rollcall", &mut script);
             Ok(std::io::stdout().write_all(&script).map(|()| 0)?)
         }
-        Command::Manual { directory } => Ok(clap_mangen::generate_to(Command::command(), directory).map(|()| 0)?),
+        Command::Manual { directory } => {
+            Ok(clap_mangen::generate_to(Command::command(), directory).map(|()| 0)?)
+        }
     }
 }
 
 /// Starts a thread that nobody joins: it ends with its work, or with the process.
 fn background(work: impl FnOnce() + Send + 'static) -> Result<()> {
     let started = std::thread::Builder::new().spawn(work);
-    started.map(drop).map_err(|error| anyhow::anyhow!("cannot start a thread: {error}; raise the limit (ulimit -u)"))
+    started.map(drop).map_err(|error| {
+        anyhow::anyhow!("cannot start a thread: {error}; raise the limit (ulimit -u)")
+    })
 }
 
 /// This machine's name.
 fn host_name() -> String {
-    nix::unistd::gethostname().ok().and_then(|name| name.into_string().ok()).unwrap_or_else(|| "localhost".into())
+    nix::unistd::gethostname()
+        .ok()
+        .and_then(|name| name.into_string().ok())
+        .unwrap_or_else(|| "localhost".into())
 }

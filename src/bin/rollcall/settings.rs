@@ -11,9 +11,9 @@ pub struct SettingFlags(pub Vec<(&'static Setting, String)>);
 impl SettingFlags {
     /// Lays them over what the environment said.
     pub fn apply(&self, config: &mut Config) -> rollcall::Result<()> {
-        self.0
-            .iter()
-            .try_for_each(|(setting, value)| config.set_from(&format!("--{}", flag(setting)), setting.name, value))
+        self.0.iter().try_for_each(|(setting, value)| {
+            config.set_from(&format!("--{}", flag(setting)), setting.name, value)
+        })
     }
 }
 
@@ -28,13 +28,22 @@ fn flag(setting: &Setting) -> String {
 impl Args for SettingFlags {
     fn augment_args(command: Command) -> Command {
         command.args(SETTINGS.iter().map(|setting| {
-            let default = if setting.default.is_empty() { String::new() } else { format!("={}", setting.default) };
+            let default = if setting.default.is_empty() {
+                String::new()
+            } else {
+                format!("={}", setting.default)
+            };
             let help = format!("{} [{}{default}]", setting.help, setting.variable());
-            let argument = Arg::new(flag(setting)).long(flag(setting)).help(help).help_heading("Settings");
+            let argument = Arg::new(flag(setting))
+                .long(flag(setting))
+                .help(help)
+                .help_heading("Settings");
             match setting.default {
-                "yes" | "no" => {
-                    argument.value_name("yes|no").num_args(0..=1).require_equals(true).default_missing_value("yes")
-                }
+                "yes" | "no" => argument
+                    .value_name("yes|no")
+                    .num_args(0..=1)
+                    .require_equals(true)
+                    .default_missing_value("yes"),
                 _ => argument.value_name("VALUE"),
             }
         }))

@@ -17,10 +17,10 @@ use self::burst::{Burst, Departure, HOLD};
 use self::shared::{Shared, Summons};
 use super::Config;
 use super::engine::Role;
+use crate::error::Result;
 use crate::job::Rank;
-use crate::job::error::Result;
-use crate::job::time::Time;
 use crate::transport::{Network, system};
+use crate::util::time::Time;
 
 pub struct Driver<R: Role> {
     shared: Arc<Shared<R>>,
@@ -30,33 +30,52 @@ pub struct Driver<R: Role> {
 impl<R: Role> Driver<R> {
     pub fn new(role: R, listeners: Vec<Socket>, config: &Config) -> Result<Self> {
         let shared = Arc::new(Shared::new(role, listeners, config)?);
-        let mut driver = Self { shared: shared.clone(), thread: None };
+        let mut driver = Self {
+            shared: shared.clone(),
+            thread: None,
+        };
         if config.settings().thread {
             let summons = Arc::new(Summons::new()?);
             let heard = summons.clone();
-            driver.thread = Some((system::spawn("rollcall", move || drop(shared.serve(&heard)))?, summons));
+            driver.thread = Some((
+                system::spawn("rollcall", move || drop(shared.serve(&heard)))?,
+                summons,
+            ));
         }
         Ok(driver)
     }
 
     /// Does something to the state machine, and carries out what follows.
     pub fn call<T>(&self, work: impl FnOnce(&mut R, &mut Network, Time) -> Result<T>) -> Result<T> {
-        self.shared.call(self.shared.lock(), work).map(|(_, outcome)| outcome)
+        self.shared
+            .call(self.shared.lock(), work)
+            .map(|(_, outcome)| outcome)
     }
 
     /// The same, for work that queues a message to a rank. In a [`Burst`], that is held back for a moment.
-    pub fn send<T>(&self, rank: Rank, bytes: usize, work: impl FnOnce(&mut R, Time) -> Result<T>) -> Result<T> {
+    pub fn send<T>(
+        &self,
+        rank: Rank,
+        bytes: usize,
+        work: impl FnOnce(&mut R, Time) -> Result<T>,
+    ) -> Result<T> {
         let mut state = self.shared.lock();
         let (mut burst, departure) = Burst::after(state.burst.take(), rank, bytes, Instant::now());
         // Only our own thread can send them once the caller has turned to other things.
-        let summons = self.thread.as_ref().filter(|_| !state.is_polling()).map(|(_, summons)| summons);
+        let summons = self
+            .thread
+            .as_ref()
+            .filter(|_| !state.is_polling())
+            .map(|(_, summons)| summons);
         let is_held = summons.is_some_and(|summons| match departure {
             Departure::Now => false,
             Departure::First => summons.release.set(2 * HOLD),
             Departure::Later => true,
         });
         if is_held {
-            let outcome = self.shared.guard(&mut state, |engine, now| work(&mut engine.role, now))?;
+            let outcome = self
+                .shared
+                .guard(&mut state, |engine, now| work(&mut engine.role, now))?;
             state.burst = Some(burst);
             return outcome;
         }
@@ -80,16 +99,25 @@ impl<R: Role> Driver<R> {
         }
         loop {
             // Settling can bring news, so none may come between a look that finds nothing and the poll.
-            let found = self.shared.guard(&mut state, |engine, now| find(&mut engine.role, now))??;
+            let found = self
+                .shared
+                .guard(&mut state, |engine, now| find(&mut engine.role, now))??;
             if found.is_some() {
                 self.shared.settle(&mut state)?;
             }
             let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-            if found.is_some() || std::mem::take(&mut state.woken) || (has_looked && left == Some(Duration::ZERO)) {
+            if found.is_some()
+                || std::mem::take(&mut state.woken)
+                || (has_looked && left == Some(Duration::ZERO))
+            {
                 return Ok(found);
             }
             has_looked = true;
-            state = if state.is_polling() { self.shared.follow(state, left) } else { self.shared.tend(state, left)? };
+            state = if state.is_polling() {
+                self.shared.follow(state, left)
+            } else {
+                self.shared.tend(state, left)?
+            };
         }
     }
 
@@ -101,7 +129,10 @@ impl<R: Role> Driver<R> {
     ) -> Result<Option<T>> {
         let began = Instant::now();
         loop {
-            let found = self.wait(timeout.map(|timeout| timeout.saturating_sub(began.elapsed())), &mut find)?;
+            let found = self.wait(
+                timeout.map(|timeout| timeout.saturating_sub(began.elapsed())),
+                &mut find,
+            )?;
             if found.is_some() || timeout.is_some_and(|timeout| began.elapsed() >= timeout) {
                 return Ok(found);
             }
@@ -138,7 +169,7 @@ impl<R: Role> Drop for Driver<R> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::job::error::Error;
+    use crate::error::Error;
     use crate::link::{Action, Links};
 
     /// Has something new whenever it is settled, as UCX may.
@@ -153,11 +184,11 @@ mod tests {
             self.0 += 1;
         }
 
-        fn next_action(&mut self) -> Option<Action> {
+        fn poll_action(&mut self) -> Option<Action> {
             None
         }
 
-        fn deadline(&self) -> Option<Time> {
+        fn poll_timeout(&self) -> Option<Time> {
             None
         }
 
@@ -174,7 +205,10 @@ mod tests {
     fn a_waiter_looks_after_every_settling() {
         let mut config = Config::new();
         config.set("thread", "no").unwrap();
-        let (driver, mut seen) = (Driver::new(Counter(0), Vec::new(), &config).unwrap(), Vec::new());
+        let (driver, mut seen) = (
+            Driver::new(Counter(0), Vec::new(), &config).unwrap(),
+            Vec::new(),
+        );
         let look = |counter: &mut Counter, _| Ok((seen.push(counter.0), None::<()>).1);
         assert_eq!(driver.wait(Some(Duration::ZERO), look), Ok(None));
         assert_eq!(seen, [1, 2]);

@@ -14,12 +14,12 @@ use socket2::Socket;
 use tracing::Dispatch;
 
 use super::burst::Burst;
-use crate::job::error::{Error, Result};
-use crate::job::time::Time;
+use crate::error::{Error, Result};
 use crate::runtime::Config;
 use crate::runtime::engine::{Engine, Role, WAKE, watch};
 use crate::runtime::timer::Timer;
 use crate::transport::{Network, system};
+use crate::util::time::Time;
 
 /// Our thread leaves the loop to callers for this many milliseconds after one has run it.
 const COURTESY: u8 = 2;
@@ -64,7 +64,10 @@ pub struct Summons {
 
 impl Summons {
     pub fn new() -> Result<Self> {
-        Ok(Self { stop: event_descriptor()?, release: Timer::new()? })
+        Ok(Self {
+            stop: event_descriptor()?,
+            release: Timer::new()?,
+        })
     }
 }
 
@@ -87,8 +90,17 @@ impl<R: Role> Shared<R> {
         let failed = |error| system::error("cannot make an event loop", error);
         let (poll, waker) = (Poll::new().map_err(failed)?, event_descriptor()?);
         watch(poll.registry(), waker.as_raw_fd(), WAKE)?;
-        let inner = poll.registry().as_fd().try_clone_to_owned().map_err(failed)?;
-        let engine = Engine::new(role, listeners, poll.registry().try_clone().map_err(failed)?, config.settings())?;
+        let inner = poll
+            .registry()
+            .as_fd()
+            .try_clone_to_owned()
+            .map_err(failed)?;
+        let engine = Engine::new(
+            role,
+            listeners,
+            poll.registry().try_clone().map_err(failed)?,
+            config.settings(),
+        )?;
         let poller = Some((poll, Events::with_capacity(256)));
         let state = State {
             engine,
@@ -125,7 +137,9 @@ impl<R: Role> Shared<R> {
         if !state.is_polling() && state.polled.elapsed() > NEGLECT {
             state = self.tend(state, Some(Duration::ZERO))?;
         }
-        let outcome = self.run(&mut state, |engine, now| work(&mut engine.role, &mut engine.network, now))??;
+        let outcome = self.run(&mut state, |engine, now| {
+            work(&mut engine.role, &mut engine.network, now)
+        })??;
         Ok((state, outcome))
     }
 
@@ -135,9 +149,15 @@ impl<R: Role> Shared<R> {
     }
 
     /// Does some work on the engine and settles it. Another thread's poll would not notice the news.
-    fn run<T>(&self, state: &mut State<R>, work: impl FnOnce(&mut Engine<R>, Time) -> T) -> Result<T> {
+    fn run<T>(
+        &self,
+        state: &mut State<R>,
+        work: impl FnOnce(&mut Engine<R>, Time) -> T,
+    ) -> Result<T> {
         state.burst = None;
-        let outcome = self.guard(state, |engine, now| (work(engine, now), engine.settle(now)).0);
+        let outcome = self.guard(state, |engine, now| {
+            (work(engine, now), engine.settle(now)).0
+        });
         if state.is_polling() && state.engine.role.has_news() {
             let _ = self.waker.write(1);
         }
@@ -145,7 +165,11 @@ impl<R: Role> Shared<R> {
     }
 
     /// Does some work that may panic, and tells whoever waits.
-    pub fn guard<T>(&self, state: &mut State<R>, work: impl FnOnce(&mut Engine<R>, Time) -> T) -> Result<T> {
+    pub fn guard<T>(
+        &self,
+        state: &mut State<R>,
+        work: impl FnOnce(&mut Engine<R>, Time) -> T,
+    ) -> Result<T> {
         state.panic.clone().map_or(Ok(()), Err)?;
         let _log = self.log.as_ref().map(tracing::dispatcher::set_default);
         let engine = &mut state.engine;
@@ -153,7 +177,9 @@ impl<R: Role> Shared<R> {
         let outcome = catch_unwind(AssertUnwindSafe(|| work(engine, now))).map_err(|panic| {
             let error = system::internal(&*panic);
             // If enough still works, the others hear the true cause before they miss us.
-            let _ = catch_unwind(AssertUnwindSafe(|| (engine.role.fail(&error, now), engine.settle(now))));
+            let _ = catch_unwind(AssertUnwindSafe(|| {
+                (engine.role.fail(&error, now), engine.settle(now))
+            }));
             let _ = catch_unwind(AssertUnwindSafe(|| engine.shut_down()));
             let _ = self.waker.write(1);
             state.panic.insert(error).clone()
@@ -174,9 +200,14 @@ impl<R: Role> Shared<R> {
             Some(outer) => outer,
             None => {
                 let failed = |error| system::error("cannot make a descriptor to poll", error);
-                let (epoll, news) = (Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(failed)?, event_descriptor()?);
+                let (epoll, news) = (
+                    Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(failed)?,
+                    event_descriptor()?,
+                );
                 for descriptor in [self.inner.as_fd(), news.as_fd()] {
-                    epoll.add(descriptor, EpollEvent::new(EpollFlags::EPOLLIN, 0)).map_err(failed)?;
+                    epoll
+                        .add(descriptor, EpollEvent::new(EpollFlags::EPOLLIN, 0))
+                        .map_err(failed)?;
                 }
                 self.outer.get_or_init(|| (epoll, news))
             }
@@ -189,7 +220,11 @@ impl<R: Role> Shared<R> {
         let has_news = state.panic.is_some() || state.engine.role.has_news();
         if let Some((_, news)) = self.outer.get().filter(|_| state.announced != has_news) {
             state.announced = has_news;
-            let _ = if has_news { news.write(1).map(drop) } else { news.read().map(drop) };
+            let _ = if has_news {
+                news.write(1).map(drop)
+            } else {
+                news.read().map(drop)
+            };
         }
         if !state.is_polling() && state.followers > 0 {
             self.turned.notify_all();
@@ -197,8 +232,14 @@ impl<R: Role> Shared<R> {
     }
 
     /// Polls once, with the state unlocked if that may take a while.
-    fn turn<'a>(&'a self, mut state: Guard<'a, R>, timeout: Option<Duration>) -> Result<Guard<'a, R>> {
-        let Some((mut poll, mut events)) = state.poller.take() else { return Ok(state) };
+    fn turn<'a>(
+        &'a self,
+        mut state: Guard<'a, R>,
+        timeout: Option<Duration>,
+    ) -> Result<Guard<'a, R>> {
+        let Some((mut poll, mut events)) = state.poller.take() else {
+            return Ok(state);
+        };
         // A poll only fails when a signal interrupts it, and then finds nothing.
         if timeout == Some(Duration::ZERO) {
             let _ = poll.poll(&mut events, timeout);
@@ -209,23 +250,42 @@ impl<R: Role> Shared<R> {
         }
         state.poller = Some((poll, Events::with_capacity(0)));
         let result = self.run(&mut state, |engine, now| engine.take(&events, now));
-        state.poller.iter_mut().for_each(|(_, slot)| std::mem::swap(slot, &mut events));
+        state
+            .poller
+            .iter_mut()
+            .for_each(|(_, slot)| std::mem::swap(slot, &mut events));
         result.map(|()| state)
     }
 
     /// Waits for the thread that is polling to finish its turn.
-    pub fn follow<'a>(&'a self, mut state: Guard<'a, R>, timeout: Option<Duration>) -> Guard<'a, R> {
+    pub fn follow<'a>(
+        &'a self,
+        mut state: Guard<'a, R>,
+        timeout: Option<Duration>,
+    ) -> Guard<'a, R> {
         state.followers += 1;
         state = match timeout {
-            Some(timeout) => self.turned.wait_timeout(state, timeout).unwrap_or_else(PoisonError::into_inner).0,
-            None => self.turned.wait(state).unwrap_or_else(PoisonError::into_inner),
+            Some(timeout) => {
+                self.turned
+                    .wait_timeout(state, timeout)
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .0
+            }
+            None => self
+                .turned
+                .wait(state)
+                .unwrap_or_else(PoisonError::into_inner),
         };
         state.followers -= 1;
         state
     }
 
     /// A caller's turn.
-    pub fn tend<'a>(&'a self, state: Guard<'a, R>, timeout: Option<Duration>) -> Result<Guard<'a, R>> {
+    pub fn tend<'a>(
+        &'a self,
+        state: Guard<'a, R>,
+        timeout: Option<Duration>,
+    ) -> Result<Guard<'a, R>> {
         let mut state = self.turn(state, timeout)?;
         state.polled = Instant::now();
         self.is_tended.store(true, Ordering::Relaxed);
@@ -234,8 +294,8 @@ impl<R: Role> Shared<R> {
 
     /// Our own thread. While callers tend the loop, it does not even take their lock.
     pub fn serve(&self, Summons { stop, release }: &Summons) -> Result<()> {
-        let mut descriptors =
-            [stop.as_fd(), release.as_fd(), self.inner.as_fd()].map(|source| PollFd::new(source, PollFlags::POLLIN));
+        let mut descriptors = [stop.as_fd(), release.as_fd(), self.inner.as_fd()]
+            .map(|source| PollFd::new(source, PollFlags::POLLIN));
         loop {
             let was_tended = self.is_tended.swap(false, Ordering::Relaxed);
             let _ = if was_tended {

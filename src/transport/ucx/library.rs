@@ -8,8 +8,8 @@ use std::sync::{Mutex, OnceLock};
 use libloading::os::unix::Library;
 
 use super::bindings::Api;
-use crate::job::error::{Error, ErrorKind, Result};
-use crate::job::text::one_line;
+use crate::error::{Error, ErrorKind, Result};
+use crate::util::text::one_line;
 
 const NAME: &str = "libucp.so.0";
 
@@ -40,7 +40,12 @@ type LogHandler = unsafe extern "C" fn(
 unsafe extern "C" {
     static mut environ: *mut *const c_char;
     /// A `va_list` is passed as a pointer on the machines that UCX runs on.
-    fn vsnprintf(buffer: *mut c_char, size: usize, format: *const c_char, arguments: *mut c_void) -> c_int;
+    fn vsnprintf(
+        buffer: *mut c_char,
+        size: usize,
+        format: *const c_char,
+        arguments: *mut c_void,
+    ) -> c_int;
 }
 
 /// UCX's functions. The library is loaded once and never unloaded, which it does not survive.
@@ -48,19 +53,26 @@ unsafe extern "C" {
 pub fn load() -> Result<&'static Api> {
     static API: OnceLock<std::result::Result<Api, String>> = OnceLock::new();
     let loaded = API.get_or_init(|| {
-        let describe =
-            |error: libloading::Error| std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
+        let describe = |error: libloading::Error| {
+            std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string)
+        };
         // SAFETY: this is UCX's soname, whose functions have the signatures in the bindings.
         unsafe { open().and_then(|library| Api::from_library(library)) }.map_err(describe)
     });
     loaded.as_ref().map_err(|reason| {
-        ErrorKind::Unsupported.because(format!("{reason}; install UCX, or set ROLLCALL_TRANSPORT=tcp"))
+        ErrorKind::Unsupported.because(format!(
+            "{reason}; install UCX, or set ROLLCALL_TRANSPORT=tcp"
+        ))
     })
 }
 
 /// An error with what UCX last said about it.
 pub fn complain(message: String) -> Error {
-    match COMPLAINT.lock().map(|mut complaint| std::mem::take(&mut *complaint)).unwrap_or_default() {
+    match COMPLAINT
+        .lock()
+        .map(|mut complaint| std::mem::take(&mut *complaint))
+        .unwrap_or_default()
+    {
         complaint if complaint.is_empty() => ErrorKind::System.because(message),
         complaint => ErrorKind::System.because(format!("{message}: {complaint}")),
     }
@@ -85,12 +97,21 @@ unsafe fn open() -> std::result::Result<Library, libloading::Error> {
 /// Runs `work` with [`MANNERS`] in the environment. `setenv` could free what another thread is
 /// reading, so a second array takes the place of the first, and neither is ever freed.
 fn with_manners<T>(work: impl FnOnce() -> T) -> T {
-    let name = |variable: &CStr| variable.to_bytes().split(|byte| *byte == b'=').next().map(<[u8]>::to_vec);
-    let own = std::env::vars_os()
-        .filter_map(|(name, value)| CString::new([name.into_vec(), value.into_vec()].join(&b'=')).ok());
+    let name = |variable: &CStr| {
+        variable
+            .to_bytes()
+            .split(|byte| *byte == b'=')
+            .next()
+            .map(<[u8]>::to_vec)
+    };
+    let own = std::env::vars_os().filter_map(|(name, value)| {
+        CString::new([name.into_vec(), value.into_vec()].join(&b'=')).ok()
+    });
     let own = own.filter(|variable| MANNERS.iter().all(|manner| name(manner) != name(variable)));
-    let all =
-        own.map(|variable| variable.into_raw().cast_const()).chain(MANNERS.map(CStr::as_ptr)).chain([std::ptr::null()]);
+    let all = own
+        .map(|variable| variable.into_raw().cast_const())
+        .chain(MANNERS.map(CStr::as_ptr))
+        .chain([std::ptr::null()]);
     static REPLACEMENT: AtomicPtr<*const c_char> = AtomicPtr::new(std::ptr::null_mut());
     let replacement = all.collect::<Vec<_>>().leak().as_mut_ptr();
     // Kept in reach, so that leak checkers do not report it.
@@ -119,9 +140,15 @@ unsafe extern "C" fn log(
     let mut text = [0u8; 400];
     // SAFETY: UCX passes a format and its arguments, and the size is the buffer's.
     unsafe { vsnprintf(text.as_mut_ptr().cast(), text.len(), format, arguments) };
-    let text = one_line(&CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy());
+    let text = one_line(
+        &CStr::from_bytes_until_nul(&text)
+            .unwrap_or_default()
+            .to_string_lossy(),
+    );
     // UCX warns of the spelling of a setting that is meant for its other versions.
-    let is_ours = ["CONN_NB", "TX_SEG_SIZE"].iter().any(|name| text.contains(name));
+    let is_ours = ["CONN_NB", "TX_SEG_SIZE"]
+        .iter()
+        .any(|name| text.contains(name));
     if let (..=WARNING, false, Ok(mut complaint)) = (level, is_ours, COMPLAINT.lock()) {
         *complaint = text;
     }

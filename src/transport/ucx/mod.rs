@@ -17,10 +17,10 @@ use bytes::{Buf, BufMut, Bytes};
 
 use self::worker::{HEADER, LONGEST_MESSAGE, News, Worker};
 use super::{Receiver, system};
-use crate::job::error::{ErrorKind, Result};
-use crate::job::settings::Settings;
-use crate::job::{Rope, take_front};
+use crate::error::{ErrorKind, Result};
 use crate::link::{Cause, ConnectionId};
+use crate::settings::Settings;
+use crate::util::chunks::{Chunks, take_front};
 
 /// Twice a link's window: more cannot be early in good faith.
 const MOST_EARLY_BYTES: usize = 8 << 20;
@@ -63,13 +63,18 @@ impl Ucx {
             ));
         }
         let settings = settings.clone();
-        let worker = system::aside(move || Worker::start(&settings)).map_err(|error| match error.kind {
-            ErrorKind::System => {
-                error.kind.because(format!("{error}; check ROLLCALL_UCX_TLS and ROLLCALL_UCX_NET_DEVICES"))
-            }
-            _ => error,
-        })?;
-        Ok(Self { worker, channels: Channels::default(), is_awake: true })
+        let worker =
+            system::aside(move || Worker::start(&settings)).map_err(|error| match error.kind {
+                ErrorKind::System => error.kind.because(format!(
+                    "{error}; check ROLLCALL_UCX_TLS and ROLLCALL_UCX_NET_DEVICES"
+                )),
+                _ => error,
+            })?;
+        Ok(Self {
+            worker,
+            channels: Channels::default(),
+            is_awake: true,
+        })
     }
 
     /// UCX's version, and the transports and devices that it uses.
@@ -97,12 +102,23 @@ impl Ucx {
                 Err(error) => self.channels.ended.push((id, Cause::Failed(error.message))),
             }
         }
-        self.channels.by_id.entry(id).and_modify(|channel| channel.address = Some(address));
+        self.channels
+            .by_id
+            .entry(id)
+            .and_modify(|channel| channel.address = Some(address));
     }
 
-    pub(super) fn write(&mut self, id: ConnectionId, bytes: Rope) {
-        let mut rest: VecDeque<_> = bytes.into_iter().filter(|piece| !piece.is_empty()).collect();
-        while let Some(channel) = self.channels.by_id.get_mut(&id).filter(|_| !rest.is_empty()) {
+    pub(super) fn write(&mut self, id: ConnectionId, bytes: Chunks) {
+        let mut rest: VecDeque<_> = bytes
+            .into_iter()
+            .filter(|piece| !piece.is_empty())
+            .collect();
+        while let Some(channel) = self
+            .channels
+            .by_id
+            .get_mut(&id)
+            .filter(|_| !rest.is_empty())
+        {
             let data = take_front(&mut rest, LONGEST_MESSAGE).collect();
             channel.sent += 1;
             let number = channel.sent - 1;
@@ -137,15 +153,27 @@ impl Ucx {
             });
         }
         any |= !self.channels.ended.is_empty();
-        self.channels.ended.drain(..).for_each(|(id, cause)| receiver.closed(id, cause));
+        self.channels
+            .ended
+            .drain(..)
+            .for_each(|(id, cause)| receiver.closed(id, cause));
         any
     }
 
-    fn send(&mut self, id: ConnectionId, number: u64, data: Rope) {
-        let Some(Channel { token, address: Some(address), .. }) = self.channels.by_id.get(&id) else { return };
+    fn send(&mut self, id: ConnectionId, number: u64, data: Chunks) {
+        let Some(Channel {
+            token,
+            address: Some(address),
+            ..
+        }) = self.channels.by_id.get(&id)
+        else {
+            return;
+        };
         let mut header = [0; HEADER];
         let mut fields = header.as_mut_slice();
-        [*token, number].into_iter().for_each(|field| fields.put_u64_le(field));
+        [*token, number]
+            .into_iter()
+            .for_each(|field| fields.put_u64_le(field));
         self.is_awake = true;
         if let Err(error) = self.worker.send(address, header, data) {
             self.channels.end(id, Cause::Failed(error.message));
@@ -156,11 +184,19 @@ impl Ucx {
 impl Channels {
     fn open(&mut self, id: ConnectionId, token: u64) {
         self.by_token.insert(token, id);
-        self.by_id.insert(id, Channel { token, ..Channel::default() });
+        self.by_id.insert(
+            id,
+            Channel {
+                token,
+                ..Channel::default()
+            },
+        );
     }
 
     fn remove(&mut self, id: ConnectionId) {
-        self.by_id.remove(&id).and_then(|channel| self.by_token.remove(&channel.token));
+        self.by_id
+            .remove(&id)
+            .and_then(|channel| self.by_token.remove(&channel.token));
     }
 
     fn end(&mut self, id: ConnectionId, cause: Cause) {
@@ -172,7 +208,10 @@ impl Channels {
         let (header, data) = match news {
             News::Message(header, data) => (header, data),
             News::Failure(address, error) => {
-                let affected = self.by_id.iter().filter(|(_, channel)| channel.address.as_ref() == Some(&address));
+                let affected = self
+                    .by_id
+                    .iter()
+                    .filter(|(_, channel)| channel.address.as_ref() == Some(&address));
                 for id in affected.map(|(id, _)| *id).collect::<Vec<_>>() {
                     self.end(id, Cause::Failed(error.message.clone()));
                 }
@@ -184,7 +223,11 @@ impl Channels {
         if number == 0 && !self.by_token.contains_key(&token) {
             self.open(receiver.accepted_ucx(), token);
         }
-        let Some((id, channel)) = self.by_token.get(&token).and_then(|id| Some((*id, self.by_id.get_mut(id)?))) else {
+        let Some((id, channel)) = self
+            .by_token
+            .get(&token)
+            .and_then(|id| Some((*id, self.by_id.get_mut(id)?)))
+        else {
             return;
         };
         if number == CLOSE {

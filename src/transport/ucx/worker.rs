@@ -15,9 +15,9 @@ use bytes::Bytes;
 
 use super::bindings::*;
 use super::library::{self, complain};
-use crate::job::Rope;
-use crate::job::error::{Error, Result};
-use crate::job::settings::Settings;
+use crate::error::{Error, Result};
+use crate::settings::Settings;
+use crate::util::chunks::Chunks;
 
 /// The size of a message's header.
 pub const HEADER: usize = 16;
@@ -44,7 +44,7 @@ struct Mailbox {
 struct Parcel {
     header: [u8; HEADER],
     places: Vec<ucp_dt_iov>,
-    _pieces: Rope,
+    _pieces: Chunks,
 }
 
 /// Something that [`Worker::progress`] found.
@@ -72,8 +72,15 @@ impl Worker {
     pub fn start(settings: &Settings) -> Result<Self> {
         let api = library::load()?;
         let (mailbox, endpoints, address) = Default::default();
-        let mut this =
-            Self { api, context: null_mut(), worker: null_mut(), mailbox, endpoints, address, descriptor: -1 };
+        let mut this = Self {
+            api,
+            context: null_mut(),
+            worker: null_mut(),
+            mailbox,
+            endpoints,
+            address,
+            descriptor: -1,
+        };
         let before = open_descriptors();
         this.make_context(settings)?;
         this.make_worker()?;
@@ -88,7 +95,8 @@ impl Worker {
         let mut config = null_mut();
         // SAFETY: null asks for no prefix and no file.
         self.check("cannot read its settings", unsafe {
-            self.api.ucp_config_read(null_mut(), null_mut(), &mut config)
+            self.api
+                .ucp_config_read(null_mut(), null_mut(), &mut config)
         })?;
         let choices = [
             (c"TLS", &*settings.ucx_tls),
@@ -106,14 +114,28 @@ impl Worker {
         for (name, value) in choices.into_iter().filter(|(_, value)| !value.is_empty()) {
             // SAFETY: UCX copies both strings.
             unsafe {
-                self.api.ucp_config_modify(config, name.as_ptr(), CString::new(value).unwrap_or_default().as_ptr())
+                self.api.ucp_config_modify(
+                    config,
+                    name.as_ptr(),
+                    CString::new(value).unwrap_or_default().as_ptr(),
+                )
             };
         }
         let features = (UCP_FEATURE_AM | UCP_FEATURE_WAKEUP).into();
-        let params = ucp_params_t { field_mask: UCP_PARAM_FIELD_FEATURES.into(), features, ..Default::default() };
+        let params = ucp_params_t {
+            field_mask: UCP_PARAM_FIELD_FEATURES.into(),
+            features,
+            ..Default::default()
+        };
         // SAFETY: the mask names only fields that are set, and the config is not used after its release.
         let status = unsafe {
-            let status = self.api.ucp_init_version(UCP_API_MAJOR, UCP_API_MINOR, &params, config, &mut self.context);
+            let status = self.api.ucp_init_version(
+                UCP_API_MAJOR,
+                UCP_API_MINOR,
+                &params,
+                config,
+                &mut self.context,
+            );
             self.api.ucp_config_release(config);
             status
         };
@@ -122,7 +144,11 @@ impl Worker {
 
     fn make_worker(&mut self) -> Result<()> {
         let field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE.into();
-        let params = ucp_worker_params_t { field_mask, thread_mode: UCS_THREAD_MODE_SERIALIZED, ..Default::default() };
+        let params = ucp_worker_params_t {
+            field_mask,
+            thread_mode: UCS_THREAD_MODE_SERIALIZED,
+            ..Default::default()
+        };
         let fields = UCP_AM_HANDLER_PARAM_FIELD_ID
             | UCP_AM_HANDLER_PARAM_FIELD_FLAGS
             | UCP_AM_HANDLER_PARAM_FIELD_CB
@@ -138,12 +164,27 @@ impl Worker {
         // SAFETY: each call gets what the one before made, the mailbox outlives the worker, and the
         // address is copied before its release.
         unsafe {
-            let status = self.api.ucp_worker_create(self.context, &params, &mut self.worker);
-            self.check("cannot make a worker (is the fabric out of contexts?)", status)?;
-            self.check("cannot take messages", self.api.ucp_worker_set_am_recv_handler(self.worker, &handler))?;
-            let status = self.api.ucp_worker_get_efd(self.worker, &mut self.descriptor);
+            let status = self
+                .api
+                .ucp_worker_create(self.context, &params, &mut self.worker);
+            self.check(
+                "cannot make a worker (is the fabric out of contexts?)",
+                status,
+            )?;
+            self.check(
+                "cannot take messages",
+                self.api
+                    .ucp_worker_set_am_recv_handler(self.worker, &handler),
+            )?;
+            let status = self
+                .api
+                .ucp_worker_get_efd(self.worker, &mut self.descriptor);
             self.check("cannot wait for events", status)?;
-            self.check("has no address", self.api.ucp_worker_get_address(self.worker, &mut address, &mut length))?;
+            self.check(
+                "has no address",
+                self.api
+                    .ucp_worker_get_address(self.worker, &mut address, &mut length),
+            )?;
             self.address = Bytes::copy_from_slice(slice::from_raw_parts(address.cast(), length));
             self.api.ucp_worker_release_address(self.worker, address);
         }
@@ -163,17 +204,26 @@ impl Worker {
             CStr::from_ptr(self.api.ucp_get_version_string()).to_string_lossy()
         };
         let text = String::from_utf8_lossy(&text);
-        let devices =
-            text.lines().filter(|line| line.contains("resource")).filter_map(|line| line.split_whitespace().last());
+        let devices = text
+            .lines()
+            .filter(|line| line.contains("resource"))
+            .filter_map(|line| line.split_whitespace().last());
         format!("{version}: {}", devices.collect::<Vec<_>>().join(", "))
     }
 
     /// Sends a message, on an endpoint that is made if need be.
-    pub fn send(&mut self, address: &Bytes, header: [u8; HEADER], pieces: Rope) -> Result<()> {
+    pub fn send(&mut self, address: &Bytes, header: [u8; HEADER], pieces: Chunks) -> Result<()> {
         let endpoint = self.endpoint(address)?;
-        let place = |piece: &Bytes| ucp_dt_iov { buffer: piece.as_ptr().cast_mut().cast(), length: piece.len() };
+        let place = |piece: &Bytes| ucp_dt_iov {
+            buffer: piece.as_ptr().cast_mut().cast(),
+            length: piece.len(),
+        };
         let places: Vec<_> = pieces.iter().map(place).collect();
-        let parcel = Box::into_raw(Box::new(Parcel { header, places, _pieces: pieces }));
+        let parcel = Box::into_raw(Box::new(Parcel {
+            header,
+            places,
+            _pieces: pieces,
+        }));
         let mut params = ucp_request_param_t {
             op_attr_mask: UCP_OP_ATTR_FIELD_CALLBACK
                 | UCP_OP_ATTR_FIELD_USER_DATA
@@ -189,9 +239,14 @@ impl Worker {
         // it returns a request, so otherwise we free it here.
         unsafe {
             let Parcel { header, places, .. } = &*parcel;
-            let (header, count, places) = (header.as_ptr().cast(), places.len(), places.as_ptr().cast());
-            let request = self.api.ucp_am_send_nbx(endpoint, MESSAGE_ID, header, HEADER, places, count, &params);
-            let Some(status) = status_of(request) else { return Ok(()) };
+            let (header, count, places) =
+                (header.as_ptr().cast(), places.len(), places.as_ptr().cast());
+            let request = self
+                .api
+                .ucp_am_send_nbx(endpoint, MESSAGE_ID, header, HEADER, places, count, &params);
+            let Some(status) = status_of(request) else {
+                return Ok(());
+            };
             drop(Box::from_raw(parcel));
             self.check("cannot send", status)
         }
@@ -203,16 +258,25 @@ impl Worker {
         // SAFETY: the worker is alive, and the mailbox is not borrowed while callbacks may run. Only the
         // taker's lifetime is changed, and it leaves the mailbox right after the call.
         let events = unsafe {
-            self.mailbox.borrow_mut().taker = Some(std::mem::transmute::<&mut dyn FnMut(News<'_>), Taker>(taker));
+            self.mailbox.borrow_mut().taker = Some(std::mem::transmute::<
+                &mut dyn FnMut(News<'_>),
+                Taker,
+            >(taker));
             self.api.ucp_worker_progress(self.worker)
         };
-        let Mailbox { panic, failures, .. } = self.mailbox.take();
+        let Mailbox {
+            panic, failures, ..
+        } = self.mailbox.take();
         if let Some(panic) = panic {
             resume_unwind(panic);
         }
         let is_quiet = events == 0 && failures.is_empty();
         for (endpoint, status) in failures {
-            let Some((address, _)) = self.endpoints.extract_if(.., |_, known| *known == endpoint).next() else {
+            let Some((address, _)) = self
+                .endpoints
+                .extract_if(.., |_, known| *known == endpoint)
+                .next()
+            else {
                 continue;
             };
             self.close(endpoint);
@@ -233,13 +297,18 @@ impl Worker {
                 .into(),
             address: address.as_ptr().cast(),
             err_mode: UCP_ERR_HANDLING_MODE_PEER,
-            err_handler: ucp_err_handler_t { cb: Some(on_failure), arg: self.mailbox() },
+            err_handler: ucp_err_handler_t {
+                cb: Some(on_failure),
+                arg: self.mailbox(),
+            },
             ..Default::default()
         };
         let mut endpoint = null_mut();
         // SAFETY: the address comes from a node that holds the job's secret. UCX takes it on trust,
         // which is why a site has to allow UCX where we are root.
-        self.check("no endpoint", unsafe { self.api.ucp_ep_create(self.worker, &params, &mut endpoint) })?;
+        self.check("no endpoint", unsafe {
+            self.api.ucp_ep_create(self.worker, &params, &mut endpoint)
+        })?;
         self.endpoints.insert(address.clone(), endpoint);
         Ok(endpoint)
     }
@@ -266,11 +335,15 @@ impl Worker {
         while began.elapsed() < FLUSH_LIMIT {
             // SAFETY: the worker is alive, and a request is used only until it is freed.
             unsafe {
-                let request = self.api.ucp_worker_flush_nbx(self.worker, &ucp_request_param_t::default());
+                let request = self
+                    .api
+                    .ucp_worker_flush_nbx(self.worker, &ucp_request_param_t::default());
                 if status_of(request).is_some() {
                     return;
                 }
-                while self.api.ucp_request_check_status(request) == UCS_INPROGRESS && began.elapsed() < FLUSH_LIMIT {
+                while self.api.ucp_request_check_status(request) == UCS_INPROGRESS
+                    && began.elapsed() < FLUSH_LIMIT
+                {
                     if self.progress(|_| {}) {
                         std::thread::sleep(Duration::from_micros(100));
                     }
@@ -286,11 +359,17 @@ impl Worker {
 
     fn status_text(&self, status: ucs_status_t) -> String {
         // SAFETY: UCX returns a static string for any status.
-        unsafe { CStr::from_ptr(self.api.ucs_status_string(status)) }.to_string_lossy().into_owned()
+        unsafe { CStr::from_ptr(self.api.ucs_status_string(status)) }
+            .to_string_lossy()
+            .into_owned()
     }
 
     fn check(&self, what: &str, status: ucs_status_t) -> Result<()> {
-        if status == UCS_OK { Ok(()) } else { Err(complain(format!("{what}: {}", self.status_text(status)))) }
+        if status == UCS_OK {
+            Ok(())
+        } else {
+            Err(complain(format!("{what}: {}", self.status_text(status))))
+        }
     }
 }
 
@@ -299,7 +378,9 @@ impl Drop for Worker {
         if !self.worker.is_null() {
             // UCX 1.13 aborts the process if it has to cancel its own reply to a peer's first message.
             self.flush();
-            std::mem::take(&mut self.endpoints).into_values().for_each(|endpoint| self.close(endpoint));
+            std::mem::take(&mut self.endpoints)
+                .into_values()
+                .for_each(|endpoint| self.close(endpoint));
             // Lets cancelled sends give their parcels back.
             (0..100).any(|_| self.progress(|_| {}));
             self.flush();
@@ -315,14 +396,24 @@ impl Drop for Worker {
 
 /// The status of a call that is over, or `None` if it returned a request.
 fn status_of(pointer: ucs_status_ptr_t) -> Option<ucs_status_t> {
-    (isize::from(UCS_ERR_LAST)..=0).contains(&(pointer as isize)).then_some(pointer as ucs_status_t)
+    (isize::from(UCS_ERR_LAST)..=0)
+        .contains(&(pointer as isize))
+        .then_some(pointer as ucs_status_t)
 }
 
 fn open_descriptors() -> BTreeSet<RawFd> {
-    let names: Vec<_> =
-        std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    let names: Vec<_> = std::fs::read_dir("/proc/self/fd")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
+        .collect();
     // The listing's own descriptor is closed by now.
-    names.iter().filter(|path| path.is_symlink()).filter_map(|path| path.file_name()?.to_str()?.parse().ok()).collect()
+    names
+        .iter()
+        .filter(|path| path.is_symlink())
+        .filter_map(|path| path.file_name()?.to_str()?.parse().ok())
+        .collect()
 }
 
 unsafe extern "C" fn on_message(
@@ -338,9 +429,14 @@ unsafe extern "C" fn on_message(
     unsafe {
         let is_rendezvous = (*params).recv_attr & u64::from(UCP_AM_RECV_ATTR_FLAG_RNDV) != 0;
         if let Ok(mut mailbox) = (*mailbox.cast::<RefCell<Mailbox>>()).try_borrow_mut()
-            && let Some(take) = mailbox.taker.filter(|_| header_length == HEADER && !is_rendezvous && !data.is_null())
+            && let Some(take) = mailbox
+                .taker
+                .filter(|_| header_length == HEADER && !is_rendezvous && !data.is_null())
         {
-            let news = News::Message(header.cast::<[u8; HEADER]>().read(), slice::from_raw_parts(data.cast(), length));
+            let news = News::Message(
+                header.cast::<[u8; HEADER]>().read(),
+                slice::from_raw_parts(data.cast(), length),
+            );
             if let Err(panic) = catch_unwind(AssertUnwindSafe(|| (*take)(news))) {
                 (mailbox.taker, mailbox.panic) = (None, Some(panic));
             }

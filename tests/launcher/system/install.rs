@@ -23,7 +23,10 @@ impl Site {
             tar -C "$1" --exclude=./target --exclude=./.git --exclude=./fuzz -c . | tar -x --no-same-owner -C source"#;
         let built = Path::new(env!("CARGO_BIN_EXE_rollcall")).parent().unwrap();
         let mut command = Command::new("bash");
-        command.args(["-ec", copy, "copy", TREE]).arg(built).current_dir(cluster.file(""));
+        command
+            .args(["-ec", copy, "copy", TREE])
+            .arg(built)
+            .current_dir(cluster.file(""));
         support::Job::start(&mut command).wait().exits(0);
         // The hosts share one writable layer, as nodes share an image.
         let overlay = "for top in usr etc var/lib/dpkg; do
@@ -50,13 +53,20 @@ impl Site {
     #[track_caller]
     fn runs_an_mpi_job(&self, rollcall: &str) {
         let hello = Stack::OPENMPI.program("mpi_hello");
-        assert_eq!(self.run(&format!("cd /; {rollcall} run -n 4 --simulate-nodes 2 {hello} 4")), "ok hello");
+        assert_eq!(
+            self.run(&format!(
+                "cd /; {rollcall} run -n 4 --simulate-nodes 2 {hello} 4"
+            )),
+            "ok hello"
+        );
     }
 }
 
 /// The blocks of the manual, of which each test below runs its share.
 fn manual() -> [String; 7] {
-    commands_of("install.md").try_into().expect("a test for each block")
+    commands_of("install.md")
+        .try_into()
+        .expect("a test for each block")
 }
 
 #[test]
@@ -65,11 +75,20 @@ fn the_debian_package_puts_the_plugin_where_slurm_finds_it() {
     let site = Site::new(Cluster::with_options(1, &[]));
     site.run(&install);
     site.runs_an_mpi_job("/usr/bin/rollcall");
-    assert!(site.run("rollcall doctor").contains("slurm-wlm/mpi_pmix_rollcall.so loads"));
-    assert!(site.run("dpkg-query --show --showformat '${Depends}' rollcall").contains("libc6"));
+    assert!(
+        site.run("rollcall doctor")
+            .contains("slurm-wlm/mpi_pmix_rollcall.so loads")
+    );
+    assert!(
+        site.run("dpkg-query --show --showformat '${Depends}' rollcall")
+            .contains("libc6")
+    );
     site.run("cc examples/peer.c -o peer $(pkg-config --cflags --libs rollcall); rollcall run -n 2 ./peer");
     site.run(&remove);
-    assert_eq!(site.run("find /run/layers/usr/upper ! -type d ! -type c"), "");
+    assert_eq!(
+        site.run("find /run/layers/usr/upper ! -type d ! -type c"),
+        ""
+    );
 }
 
 #[test]
@@ -79,15 +98,23 @@ fn make_install_serves_users_and_c_programs_and_uninstall_removes_it_all() {
     site.run(&install);
     site.runs_an_mpi_job("/usr/local/bin/rollcall");
     site.run(&build_peer);
-    assert!(site.run("ldd peer").contains("librollcall.so.0 => /usr/local/lib/librollcall.so.0"));
+    assert!(
+        site.run("ldd peer")
+            .contains("librollcall.so.0 => /usr/local/lib/librollcall.so.0")
+    );
     let launch = format!(
         "cc examples/launcher.c -o launcher $(pkg-config --cflags rollcall) -ldl; ./launcher 2 {} 2",
         Stack::OPENMPI.program("mpi_hello")
     );
     assert_eq!(site.run(&launch), "ok hello");
     site.run(&stage_and_uninstall);
-    assert_eq!(site.run("find /run/layers/usr/upper ! -type d ! -type c"), "");
-    let staged = site.run("cd staged/opt/rollcall; find . ! -type d -perm -444; head -n 1 lib/pkgconfig/rollcall.pc");
+    assert_eq!(
+        site.run("find /run/layers/usr/upper ! -type d ! -type c"),
+        ""
+    );
+    let staged = site.run(
+        "cd staged/opt/rollcall; find . ! -type d -perm -444; head -n 1 lib/pkgconfig/rollcall.pc",
+    );
     for part in [
         "/slurm/mpi_pmix_rollcall.so",
         "/man1/rollcall-run.1",
@@ -96,7 +123,10 @@ fn make_install_serves_users_and_c_programs_and_uninstall_removes_it_all() {
         "/rollcall.fish",
         "prefix=/opt/rollcall",
     ] {
-        assert!(staged.lines().any(|line| line.ends_with(part)), "{part} in {staged}");
+        assert!(
+            staged.lines().any(|line| line.ends_with(part)),
+            "{part} in {staged}"
+        );
     }
     site.run("make install PREFIX='/tmp/a b'; eval \"cc examples/peer.c -o peer $(PKG_CONFIG_PATH='/tmp/a b/lib/pkgconfig' pkg-config --cflags --libs rollcall)\"");
 }
@@ -109,7 +139,8 @@ fn cargo_installs_a_working_command_from_git_and_from_the_package() {
         "git init --quiet; git add .; git -c user.name=test -c user.email=test@localhost commit --quiet --message=tree",
     );
     // Cargo's home keeps the user's downloads and settings, but gets no clone of this repository.
-    let users = std::env::var("CARGO_HOME").unwrap_or_else(|_| format!("{}/.cargo", std::env::var("HOME").unwrap()));
+    let users = std::env::var("CARGO_HOME")
+        .unwrap_or_else(|_| format!("{}/.cargo", std::env::var("HOME").unwrap()));
     let (home, source) = (stage().join("cargo"), site.cluster.file("source"));
     let prelude = format!(
         "mkdir -p \"$CARGO_HOME\"; rm -rf \"$CARGO_HOME/git\"; ln -sf '{users}'/{{registry,config.toml}} \"$CARGO_HOME\""
@@ -121,8 +152,12 @@ fn cargo_installs_a_working_command_from_git_and_from_the_package() {
             .args(["-c", &format!("{prelude}\n{CLEAN}\n{script}")])
             .current_dir(&source)
             .env("URL", format!("file://{}", source.display()));
-        command.env("CARGO_HOME", &home).env("CARGO_INSTALL_ROOT", site.cluster.file(root));
-        command.env_remove("CARGO_TARGET_DIR").env("CARGO_BUILD_TARGET_DIR", "target");
+        command
+            .env("CARGO_HOME", &home)
+            .env("CARGO_INSTALL_ROOT", site.cluster.file(root));
+        command
+            .env_remove("CARGO_TARGET_DIR")
+            .env("CARGO_BUILD_TARGET_DIR", "target");
         command.envs(
             [("OPT_LEVEL", "0"), ("LTO", "off"), ("CODEGEN_UNITS", "16")]
                 .map(|(name, value)| (format!("CARGO_PROFILE_RELEASE_{name}"), value)),
@@ -133,7 +168,13 @@ fn cargo_installs_a_working_command_from_git_and_from_the_package() {
         }
         let output = command.output().unwrap();
         let log = String::from_utf8_lossy(&output.stderr);
-        assert!(output.status.success() && log.contains("Compiling rollcall-pmix"), "{script}\n{log}");
-        site.runs_an_mpi_job(&format!("{}/bin/rollcall", site.cluster.file(root).display()));
+        assert!(
+            output.status.success() && log.contains("Compiling rollcall-pmix"),
+            "{script}\n{log}"
+        );
+        site.runs_an_mpi_job(&format!(
+            "{}/bin/rollcall",
+            site.cluster.file(root).display()
+        ));
     }
 }

@@ -13,16 +13,24 @@ use support::{Cluster, Outcome};
 
 /// The `sh` blocks of a page of the manual, each as one script that stops at its first failure.
 fn commands_of(page: &str) -> Vec<String> {
-    let text = std::fs::read_to_string(format!("{}/docs/{page}", env!("CARGO_MANIFEST_DIR"))).unwrap();
-    let blocks: Vec<_> =
-        text.split("```sh\n").skip(1).map(|rest| format!("set -e\n{}", rest.split("```").next().unwrap())).collect();
+    let text =
+        std::fs::read_to_string(format!("{}/docs/{page}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    let blocks: Vec<_> = text
+        .split("```sh\n")
+        .skip(1)
+        .map(|rest| format!("set -e\n{}", rest.split("```").next().unwrap()))
+        .collect();
     assert!(!blocks.is_empty(), "{page} has no commands");
     blocks
 }
 
 /// Builds the example MPI program as `./app`.
 fn build_app(cluster: &Cluster) {
-    std::fs::write(cluster.file("app.c"), include_str!("../../../examples/mpi_hello.c")).unwrap();
+    std::fs::write(
+        cluster.file("app.c"),
+        include_str!("../../../examples/mpi_hello.c"),
+    )
+    .unwrap();
     cluster.on("head", "mpicc.openmpi app.c -o app");
 }
 

@@ -49,7 +49,9 @@ impl Simulation {
             Fault::Partition(machine, length) => {
                 let until = self.network.cut_until.entry(machine).or_default();
                 *until = (self.now + length).max(*until);
-                self.wires_of(machine, 1.0).into_iter().for_each(|(wire, _)| self.sever(wire, [KEEP_ALIVE; 2]));
+                self.wires_of(machine, 1.0)
+                    .into_iter()
+                    .for_each(|(wire, _)| self.sever(wire, [KEEP_ALIVE; 2]));
             }
             Fault::Firewall(node, path) => {
                 self.network.walled.insert((node, path));
@@ -68,9 +70,15 @@ impl Simulation {
 
     /// A share of a machine's living wires, each with its side.
     fn wires_of(&mut self, machine: NodeId, share: f64) -> Vec<(usize, usize)> {
-        let living = self.network.wires.iter().enumerate().filter(|(_, wire)| !wire.is_dead);
-        let own =
-            living.filter_map(|(index, wire)| Some((index, wire.machines.iter().position(|end| *end == machine)?)));
+        let living = self
+            .network
+            .wires
+            .iter()
+            .enumerate()
+            .filter(|(_, wire)| !wire.is_dead);
+        let own = living.filter_map(|(index, wire)| {
+            Some((index, wire.machines.iter().position(|end| *end == machine)?))
+        });
         own.filter(|_| self.random.f64() < share).collect()
     }
 

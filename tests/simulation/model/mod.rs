@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use rollcall::hub::Hub;
 use rollcall::job::NodeId;
 use rollcall::job::contact::Secret;
-use rollcall::link::{Card, Identity, Links};
+use rollcall::link::{Endpoints, Identity, Links};
 use rollcall::node::{Node, Phase};
 use rollcall::{HostList, HubEvent, Launch, Layout, NodeEvent, Settings};
 
@@ -44,9 +44,25 @@ pub struct Scenario {
 
 impl Scenario {
     pub fn new(nodes: u32, ranks: u32, script: Vec<Step>) -> Self {
-        let layout = Layout::blocks(HostList::parse(&format!("n[0-{}]", nodes - 1)).unwrap(), ranks).unwrap();
-        let (settings, model, tree_bytes) = (Settings::default(), Model::default(), rollcall::fence::TREE_BYTES);
-        Self { seed: 0, layout, settings, model, script, faults: Vec::new(), tree_bytes }
+        let layout = Layout::blocks(
+            HostList::parse(&format!("n[0-{}]", nodes - 1)).unwrap(),
+            ranks,
+        )
+        .unwrap();
+        let (settings, model, tree_bytes) = (
+            Settings::default(),
+            Model::default(),
+            rollcall::fence::TREE_BYTES,
+        );
+        Self {
+            seed: 0,
+            layout,
+            settings,
+            model,
+            script,
+            faults: Vec::new(),
+            tree_bytes,
+        }
     }
 }
 
@@ -85,8 +101,17 @@ fn identity(node: NodeId, settings: &Settings) -> Identity {
 
 impl Simulation {
     pub fn new(scenario: Scenario) -> Self {
-        let launch = Launch { name: "simulated".into(), layout: scenario.layout.clone(), universe: 0 };
-        let hub = Hub::new(identity(NodeId::HUB, &scenario.settings), launch, scenario.settings.clone()).unwrap();
+        let launch = Launch {
+            name: "simulated".into(),
+            layout: scenario.layout.clone(),
+            universe: 0,
+        };
+        let hub = Hub::new(
+            identity(NodeId::HUB, &scenario.settings),
+            launch,
+            scenario.settings.clone(),
+        )
+        .unwrap();
         let mut this = Self {
             now: Duration::ZERO,
             hub,
@@ -113,10 +138,20 @@ impl Simulation {
     /// Runs until `done`, or until nothing is left to happen. A job that goes on for hours has hung.
     pub fn run_until(&mut self, mut done: impl FnMut(&Self) -> bool) {
         while !done(self) {
-            let due: Vec<_> = self.scenario.faults.extract_if(.., |(event, _)| *event <= self.events).collect();
+            let due: Vec<_> = self
+                .scenario
+                .faults
+                .extract_if(.., |(event, _)| *event <= self.events)
+                .collect();
             due.into_iter().for_each(|(_, fault)| self.strike(fault));
-            let Some(((time, _), event)) = self.queue.pop_first() else { return };
-            assert!(time < Duration::from_secs(20_000), "the job hangs: {}", self.describe());
+            let Some(((time, _), event)) = self.queue.pop_first() else {
+                return;
+            };
+            assert!(
+                time < Duration::from_secs(20_000),
+                "the job hangs: {}",
+                self.describe()
+            );
             (self.now, self.events) = (time, self.events + 1);
             match event {
                 Event::Start(node) => self.start(node),
@@ -136,7 +171,9 @@ impl Simulation {
 
     /// When the next thing happens.
     pub fn next_time(&self) -> Duration {
-        self.queue.first_key_value().map_or(Duration::MAX, |((time, _), _)| *time)
+        self.queue
+            .first_key_value()
+            .map_or(Duration::MAX, |((time, _), _)| *time)
     }
 
     /// Runs the whole job.
@@ -165,18 +202,40 @@ impl Simulation {
     }
 
     fn describe(&self) -> String {
-        let Scenario { script, settings, layout, .. } = &self.scenario;
-        let phases: Vec<_> = self.nodes.iter().map(|node| node.as_ref().map(Node::phase)).collect();
-        let stuck: Vec<_> = self.ranks.unfinished().map(|(rank, step)| (rank, layout.node_of(rank), step)).collect();
-        format!("{} {script:?}\nnodes {phases:?}\nrank, node, step {stuck:?}\n{:?}", settings.transport, self.told)
+        let Scenario {
+            script,
+            settings,
+            layout,
+            ..
+        } = &self.scenario;
+        let phases: Vec<_> = self
+            .nodes
+            .iter()
+            .map(|node| node.as_ref().map(Node::phase))
+            .collect();
+        let stuck: Vec<_> = self
+            .ranks
+            .unfinished()
+            .map(|(rank, step)| (rank, layout.node_of(rank), step))
+            .collect();
+        format!(
+            "{} {script:?}\nnodes {phases:?}\nrank, node, step {stuck:?}\n{:?}",
+            settings.transport, self.told
+        )
     }
 
     fn start(&mut self, index: u32) {
         let (id, settings) = (NodeId(index), self.scenario.settings.clone());
         // Its first address is one that every machine has, as docker0's is.
-        let card = Card { addresses: vec![address(None), address(Some(id))], ucx: None };
-        let hub = Card { addresses: vec![address(Some(NodeId::HUB))], ucx: None };
-        let mut node = Node::new(identity(id, &settings), hub, card, settings, self.now);
+        let endpoints = Endpoints {
+            addresses: vec![address(None), address(Some(id))],
+            ucx: None,
+        };
+        let hub = Endpoints {
+            addresses: vec![address(Some(NodeId::HUB))],
+            ucx: None,
+        };
+        let mut node = Node::new(identity(id, &settings), hub, endpoints, settings, self.now);
         node.set_tree_bytes(self.scenario.tree_bytes);
         self.nodes[index as usize] = Some(node);
         self.settle(id);
@@ -184,10 +243,18 @@ impl Simulation {
 
     /// Lets a machine act, as the runtime would after any input.
     fn settle(&mut self, machine: NodeId) {
-        let deadline = if machine == NodeId::HUB { self.settle_hub() } else { self.settle_node(machine) };
-        if let Some(deadline) = deadline.filter(|deadline| self.wakes.get(&machine).is_none_or(|wake| deadline < wake))
+        let deadline = if machine == NodeId::HUB {
+            self.settle_hub()
+        } else {
+            self.settle_node(machine)
+        };
+        if let Some(deadline) =
+            deadline.filter(|deadline| self.wakes.get(&machine).is_none_or(|wake| deadline < wake))
         {
-            assert!(deadline > self.now, "{machine:?} asks to be woken for what it could do now");
+            assert!(
+                deadline > self.now,
+                "{machine:?} asks to be woken for what it could do now"
+            );
             self.wakes.insert(machine, deadline);
             self.schedule(deadline - self.now, Event::Wake(machine));
         }
@@ -195,22 +262,26 @@ impl Simulation {
 
     fn settle_hub(&mut self) -> Option<Duration> {
         self.timed(NodeId::HUB, |this| this.hub.advance(this.now));
-        while let Some(action) = self.hub.links.next_action() {
+        while let Some(action) = self.hub.links.poll_action() {
             self.perform(NodeId::HUB, action);
         }
-        while let Some(event) = self.hub.next_event() {
+        while let Some(event) = self.hub.poll_event() {
             self.told.push((self.now, event));
         }
-        self.hub.deadline()
+        self.hub.poll_timeout()
     }
 
     fn settle_node(&mut self, id: NodeId) -> Option<Duration> {
         loop {
-            self.timed(id, |this| this.nodes[id.0 as usize].as_mut().map(|node| node.advance(this.now)))?;
+            self.timed(id, |this| {
+                this.nodes[id.0 as usize]
+                    .as_mut()
+                    .map(|node| node.advance(this.now))
+            })?;
             let (now, node) = (self.now, self.nodes[id.0 as usize].as_mut()?);
             if node.phase() == Phase::StartingUcx {
                 node.ucx_started(Ok(id.0.to_le_bytes().to_vec().into()), now);
-            } else if let Some(event) = node.next_event() {
+            } else if let Some(event) = node.poll_event() {
                 if let NodeEvent::End { .. } = event {
                     self.kill_ranks(id);
                 }
@@ -218,13 +289,13 @@ impl Simulation {
                 break;
             }
         }
-        while let Some(action) = self.node(id)?.next_action() {
+        while let Some(action) = self.node(id)?.poll_action() {
             self.perform(id, action);
         }
         if self.node(id)?.phase() == Phase::Finished {
             self.remove(id);
         }
-        self.node(id)?.deadline()
+        self.node(id)?.poll_timeout()
     }
 
     fn timed<T>(&mut self, machine: NodeId, work: impl FnOnce(&mut Self) -> T) -> T {
@@ -239,7 +310,11 @@ impl Simulation {
     }
 
     fn links(&mut self, machine: NodeId) -> Option<&mut Links> {
-        if machine == NodeId::HUB { Some(&mut self.hub.links) } else { self.node(machine).map(|node| &mut node.links) }
+        if machine == NodeId::HUB {
+            Some(&mut self.hub.links)
+        } else {
+            self.node(machine).map(|node| &mut node.links)
+        }
     }
 
     fn node_of(&self, rank: u32) -> NodeId {
@@ -247,7 +322,10 @@ impl Simulation {
     }
 
     fn jitter(&mut self) -> Duration {
-        self.scenario.model.jitter.mul_f64(self.random.f64().powi(4))
+        self.scenario
+            .model
+            .jitter
+            .mul_f64(self.random.f64().powi(4))
     }
 
     fn schedule(&mut self, delay: Duration, event: Event) {

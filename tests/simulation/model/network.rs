@@ -5,8 +5,9 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use rollcall::Path;
-use rollcall::job::{NodeId, Rope, rope_length};
+use rollcall::job::NodeId;
 use rollcall::link::{Action, Address, Cause, ConnectionId};
+use rollcall::util::chunks::{Chunks, total_length};
 
 use super::{Event, Simulation};
 
@@ -54,7 +55,7 @@ pub struct Packet {
 enum Content {
     Dial,
     Connected,
-    Data(Rope),
+    Data(Chunks),
     Hangup(Cause),
     /// The kernel's own news, which a dead wire does not stop.
     Failure(Cause),
@@ -77,7 +78,10 @@ pub struct Network {
 
 /// A machine's address, or with `None` the one that every machine has.
 pub fn address(machine: Option<NodeId>) -> SocketAddr {
-    SocketAddr::new(Ipv4Addr::from_bits(machine.map_or(u32::MAX - 1, |machine| machine.0)).into(), 1)
+    SocketAddr::new(
+        Ipv4Addr::from_bits(machine.map_or(u32::MAX - 1, |machine| machine.0)).into(),
+        1,
+    )
 }
 
 impl Simulation {
@@ -87,15 +91,28 @@ impl Simulation {
             Action::Dial(id, target) => {
                 let (to, path) = match target {
                     Address::Tcp(target) if target == address(None) => (from, Path::Tcp),
-                    Address::Tcp(SocketAddr::V4(target)) => (NodeId(target.ip().to_bits()), Path::Tcp),
+                    Address::Tcp(SocketAddr::V4(target)) => {
+                        (NodeId(target.ip().to_bits()), Path::Tcp)
+                    }
                     Address::Tcp(SocketAddr::V6(_)) => unreachable!("the model has no IPv6"),
-                    Address::Ucx(worker) => (NodeId(u32::from_le_bytes(worker[..].try_into().unwrap())), Path::Ucx),
+                    Address::Ucx(worker) => (
+                        NodeId(u32::from_le_bytes(worker[..].try_into().unwrap())),
+                        Path::Ucx,
+                    ),
                 };
                 assert!(path != Path::Ucx || from > to, "the lower node dialed UCX");
-                let is_cut = |machine| self.network.cut_until.get(&machine).is_some_and(|until| self.now < *until);
-                let is_dead =
-                    is_cut(from) || is_cut(to) || (from != NodeId::HUB && self.network.walled.contains(&(to, path)));
-                self.network.ends.insert((from, id), (self.network.wires.len(), 0));
+                let is_cut = |machine| {
+                    self.network
+                        .cut_until
+                        .get(&machine)
+                        .is_some_and(|until| self.now < *until)
+                };
+                let is_dead = is_cut(from)
+                    || is_cut(to)
+                    || (from != NodeId::HUB && self.network.walled.contains(&(to, path)));
+                self.network
+                    .ends
+                    .insert((from, id), (self.network.wires.len(), 0));
                 self.network.wires.push(Wire {
                     machines: [from, to],
                     ends: [Some(id), None],
@@ -116,8 +133,13 @@ impl Simulation {
             Action::Close(id) | Action::Reset(id) => {
                 if let Some((wire, side)) = self.network.ends.remove(&(from, id)) {
                     self.network.wires[wire].ends[side] = None;
-                    let is_reset = matches!(action, Action::Reset(_)) && self.network.wires[wire].path == Path::Tcp;
-                    let cause = if is_reset { Cause::Failed("connection reset".into()) } else { Cause::Closed };
+                    let is_reset = matches!(action, Action::Reset(_))
+                        && self.network.wires[wire].path == Path::Tcp;
+                    let cause = if is_reset {
+                        Cause::Failed("connection reset".into())
+                    } else {
+                        Cause::Closed
+                    };
                     self.send(wire, 1 - side, Content::Hangup(cause));
                 }
             }
@@ -125,21 +147,36 @@ impl Simulation {
     }
 
     pub(super) fn deliver(&mut self, packet: Packet) {
-        let Packet { wire: index, side, depth, content } = packet;
+        let Packet {
+            wire: index,
+            side,
+            depth,
+            content,
+        } = packet;
         let (now, wire) = (self.now, &self.network.wires[index]);
-        let (machine, other, end, path) = (wire.machines[side], wire.machines[1 - side], wire.ends[side], wire.path);
+        let (machine, other, end, path) = (
+            wire.machines[side],
+            wire.machines[1 - side],
+            wire.ends[side],
+            wire.path,
+        );
         if wire.is_dead && !matches!(content, Content::Failure(_)) {
             return;
         }
         let known = self.network.depth.entry(machine).or_default();
         *known = depth.max(*known);
-        let cut = if self.scenario.model.jitter.is_zero() { 0 } else { self.random.usize(..200) };
+        let cut = if self.scenario.model.jitter.is_zero() {
+            0
+        } else {
+            self.random.usize(..200)
+        };
         match (content, end) {
             (Content::Dial, _) => {
                 let source: IpAddr = address(Some(other)).ip();
-                match self
-                    .timed(machine, |this| this.links(machine).map(|links| links.accepted(path, Some(source), now)))
-                {
+                match self.timed(machine, |this| {
+                    this.links(machine)
+                        .map(|links| links.handle_accepted(path, Some(source), now))
+                }) {
                     Some(id) => {
                         self.network.wires[index].ends[1] = Some(id);
                         self.network.ends.insert((machine, id), (index, 1));
@@ -148,15 +185,24 @@ impl Simulation {
                     None => self.fail(index, 0, Cause::Refused, self.scenario.model.latency),
                 }
             }
-            (Content::Connected, Some(id)) => {
-                self.links(machine).into_iter().for_each(|links| links.connected(id, now))
-            }
+            (Content::Connected, Some(id)) => self
+                .links(machine)
+                .into_iter()
+                .for_each(|links| links.handle_connected(id, now)),
             (Content::Data(bytes), Some(id)) => self.timed(machine, |this| {
-                for piece in bytes.iter().map(|piece| piece.split_at(cut.min(piece.len()))).flat_map(<[_; 2]>::from) {
-                    this.links(machine).into_iter().for_each(|links| links.received(id, piece, now));
+                for piece in bytes
+                    .iter()
+                    .map(|piece| piece.split_at(cut.min(piece.len())))
+                    .flat_map(<[_; 2]>::from)
+                {
+                    this.links(machine)
+                        .into_iter()
+                        .for_each(|links| links.handle_bytes(id, piece, now));
                 }
             }),
-            (Content::Hangup(cause) | Content::Failure(cause), Some(id)) => self.end(index, side, id, cause),
+            (Content::Hangup(cause) | Content::Failure(cause), Some(id)) => {
+                self.end(index, side, id, cause)
+            }
             (_, None) => {}
         }
         self.settle(machine);
@@ -164,13 +210,24 @@ impl Simulation {
 
     /// Tells one side, after a delay, that its connection has failed.
     pub(super) fn fail(&mut self, wire: usize, side: usize, cause: Cause, delay: Duration) {
-        self.schedule(delay, Event::Packet(Packet { wire, side, depth: 0, content: Content::Failure(cause) }));
+        self.schedule(
+            delay,
+            Event::Packet(Packet {
+                wire,
+                side,
+                depth: 0,
+                content: Content::Failure(cause),
+            }),
+        );
     }
 
     /// A node's process is gone, and the kernel closes its connections.
     pub(super) fn remove(&mut self, node: NodeId) {
         self.nodes[node.0 as usize] = None;
-        let ends = self.network.ends.range((node, ConnectionId(0))..=(node, ConnectionId(u64::MAX)));
+        let ends = self
+            .network
+            .ends
+            .range((node, ConnectionId(0))..=(node, ConnectionId(u64::MAX)));
         for id in ends.map(|((_, id), _)| *id).collect::<Vec<_>>() {
             self.perform(node, Action::Close(id));
         }
@@ -180,7 +237,9 @@ impl Simulation {
         let (now, machine) = (self.now, self.network.wires[wire].machines[side]);
         self.network.wires[wire].ends[side] = None;
         self.network.ends.remove(&(machine, id));
-        self.links(machine).into_iter().for_each(|links| links.closed(id, cause.clone(), now));
+        self.links(machine)
+            .into_iter()
+            .for_each(|links| links.handle_closed(id, cause.clone(), now));
     }
 
     fn send(&mut self, index: usize, side: usize, content: Content) {
@@ -190,8 +249,12 @@ impl Simulation {
         let (from, to) = (wire.machines[1 - side], wire.machines[side]);
         let mut arrival = now + model.latency;
         if let Content::Data(bytes) = &content {
-            (network.messages, network.bytes) = (network.messages + 1, network.bytes + rope_length(bytes) as u64);
-            let cost = model.overhead + Duration::from_secs_f64(rope_length(bytes) as f64 / model.bytes_per_second);
+            (network.messages, network.bytes) = (
+                network.messages + 1,
+                network.bytes + total_length(bytes) as u64,
+            );
+            let cost = model.overhead
+                + Duration::from_secs_f64(total_length(bytes) as f64 / model.bytes_per_second);
             let sender = &mut network.free_at.entry(from).or_default()[0];
             let start = now.max(*sender);
             *sender = start + cost;
@@ -200,7 +263,18 @@ impl Simulation {
             arrival = *receiver;
         }
         wire.clear_at[side] = wire.clear_at[side].max(arrival + jitter);
-        let (delay, depth) = (wire.clear_at[side] - now, network.depth.get(&from).copied().unwrap_or(0) + 1);
-        self.schedule(delay, Event::Packet(Packet { wire: index, side, depth, content }));
+        let (delay, depth) = (
+            wire.clear_at[side] - now,
+            network.depth.get(&from).copied().unwrap_or(0) + 1,
+        );
+        self.schedule(
+            delay,
+            Event::Packet(Packet {
+                wire: index,
+                side,
+                depth,
+                content,
+            }),
+        );
     }
 }

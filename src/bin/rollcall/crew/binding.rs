@@ -31,9 +31,13 @@ impl Binding {
             Self::Socket => "Package",
             Self::Numa => "NUMANode",
         };
-        let topology = rollcall::machine::topology().context("--bind-to needs hwloc 2 (libhwloc.so.15)")?;
+        let topology =
+            rollcall::machine::topology().context("--bind-to needs hwloc 2 (libhwloc.so.15)")?;
         let places = within(topology.objects(kind), &affinity(0).unwrap_or_default())?;
-        ensure!(!places.is_empty(), "--bind-to: hwloc finds no {kind} among the CPUs that we may use");
+        ensure!(
+            !places.is_empty(),
+            "--bind-to: hwloc finds no {kind} among the CPUs that we may use"
+        );
         Ok(places)
     }
 }
@@ -42,7 +46,9 @@ fn within(objects: &[Vec<u32>], allowed: &[u32]) -> Result<Vec<CpuSet>> {
     let mut places = Vec::new();
     for object in objects {
         let mut place = CpuSet::new();
-        let mut cpus = object.iter().filter(|cpu| allowed.binary_search(cpu).is_ok());
+        let mut cpus = object
+            .iter()
+            .filter(|cpu| allowed.binary_search(cpu).is_ok());
         cpus.try_for_each(|cpu| place.set(*cpu as usize))?;
         places.extend((place != CpuSet::new()).then_some(place));
     }
@@ -57,6 +63,9 @@ mod tests {
     fn places_stay_inside_the_cpuset() {
         let places = within(&[vec![0, 1], vec![2, 3], vec![4, 5]], &[1, 4, 5]).unwrap();
         let members = |place: &CpuSet| (0..8).filter(|cpu| place.is_set(*cpu).unwrap()).collect();
-        assert_eq!(places.iter().map(members).collect::<Vec<Vec<_>>>(), [vec![1], vec![4, 5]]);
+        assert_eq!(
+            places.iter().map(members).collect::<Vec<Vec<_>>>(),
+            [vec![1], vec![4, 5]]
+        );
     }
 }

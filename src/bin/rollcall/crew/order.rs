@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use rollcall::{Exit, Rank};
+use rollcall::Exit;
 use serde::{Deserialize, Serialize};
 
 use super::binding::Binding;
@@ -17,7 +17,7 @@ pub struct Order {
     /// The node's number in its namespace.
     pub index: u32,
     /// The ranks of each program that has any here.
-    pub tasks: Vec<(Task, Vec<Rank>)>,
+    pub tasks: Vec<(Task, Vec<u32>)>,
     /// How many of the job's ranks are on this machine already, on other simulated nodes or from earlier spawns.
     pub ranks_before: usize,
     /// How many the machine has once this namespace has started.
@@ -94,7 +94,7 @@ pub enum Report {
     /// One `Command::Input` was delivered.
     InputTaken,
     /// A rank failed of its own accord.
-    Failed { rank: Rank, exit: Exit },
+    Failed { rank: u32, exit: Exit },
     /// The job cannot go on.
     Trouble { status: i32, message: String },
     /// The last report: ranks, output and files are all gone.

@@ -10,7 +10,6 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 use nix::sys::stat::Mode;
 use nix::sys::termios::{OutputFlags, SetArg, tcgetattr, tcsetattr};
 use nix::unistd::{pipe2, read};
-use rollcall::Rank;
 
 use super::order::{Style, Tags};
 use crate::console::{Stream, enlarge_pipe};
@@ -33,9 +32,11 @@ pub struct Source {
 
 impl Source {
     /// Also returns the end that the rank writes to.
-    pub fn open(rank: Rank, stream: Stream, style: &Style) -> nix::Result<(Self, OwnedFd)> {
+    pub fn open(rank: u32, stream: Stream, style: &Style) -> nix::Result<(Self, OwnedFd)> {
         // C's stdio holds output back unless it sees a terminal. Terminals can run out, and then a pipe will do.
-        let terminal = (style.terminal && stream == Stream::Output).then(terminal).and_then(Result::ok);
+        let terminal = (style.terminal && stream == Stream::Output)
+            .then(terminal)
+            .and_then(Result::ok);
         let (descriptor, writer) = terminal.map_or_else(|| pipe2(OFlag::O_CLOEXEC), Ok)?;
         let other_end = if style.prompts { b'\r' } else { b'\n' };
         let tag = match (style.tags, stream) {
@@ -44,7 +45,19 @@ impl Source {
             (Tags::OpenMpi, Stream::Output) => format!("[{},{rank}]<stdout>:", style.namespace),
             (Tags::OpenMpi, Stream::Error) => format!("[{},{rank}]<stderr>:", style.namespace),
         };
-        Ok((Self { descriptor, lines: Lines { stream, tag, other_end, held: Vec::new(), mid_line: false } }, writer))
+        Ok((
+            Self {
+                descriptor,
+                lines: Lines {
+                    stream,
+                    tag,
+                    other_end,
+                    held: Vec::new(),
+                    mid_line: false,
+                },
+            },
+            writer,
+        ))
     }
 }
 
@@ -87,14 +100,19 @@ impl Lines {
 
     /// Writes what is held, and then `text`.
     fn pass_on(&mut self, text: &[u8], sink: Sink) -> io::Result<()> {
-        let Some(last) = text.last().or(self.held.last()) else { return Ok(()) };
+        let Some(last) = text.last().or(self.held.last()) else {
+            return Ok(());
+        };
         let mut mid_line = std::mem::replace(&mut self.mid_line, *last != b'\n');
         let held = std::mem::take(&mut self.held);
         if self.tag.is_empty() {
             return sink(self.stream, &[&held, text]);
         }
         let mut tagged = Vec::with_capacity(2 * (held.len() + text.len()));
-        for line in [&held, text].into_iter().flat_map(|piece| piece.split_inclusive(|byte| *byte == b'\n')) {
+        for line in [&held, text]
+            .into_iter()
+            .flat_map(|piece| piece.split_inclusive(|byte| *byte == b'\n'))
+        {
             if !std::mem::replace(&mut mid_line, !line.ends_with(b"\n")) {
                 tagged.extend_from_slice(self.tag.as_bytes());
             }
@@ -112,7 +130,12 @@ impl Lines {
 /// Forwards until every source has ended, or until `leave` is closed and what was written by then is out.
 pub fn forward(sources: Vec<Source>, leave: OwnedFd, prompts: bool, sink: Sink) -> io::Result<()> {
     let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-    for (index, descriptor) in (0..).zip(sources.iter().map(|source| &source.descriptor).chain([&leave])) {
+    for (index, descriptor) in (0..).zip(
+        sources
+            .iter()
+            .map(|source| &source.descriptor)
+            .chain([&leave]),
+    ) {
         epoll.add(descriptor, EpollEvent::new(EpollFlags::EPOLLIN, index))?;
     }
     let mut sources: Vec<_> = sources.into_iter().map(Some).collect();
@@ -133,7 +156,10 @@ pub fn forward(sources: Vec<Source>, leave: OwnedFd, prompts: bool, sink: Sink) 
         rounds_left = rounds_left.map(|rounds: u32| rounds - 1);
         may_hold_prompt = prompts && ready > 0;
         if ready == 0 {
-            sources.iter_mut().flatten().try_for_each(|source| source.lines.pass_on(b"", sink))?;
+            sources
+                .iter_mut()
+                .flatten()
+                .try_for_each(|source| source.lines.pass_on(b"", sink))?;
         }
         for event in &events[..ready] {
             let Some(slot) = sources.get_mut(event.data() as usize) else {
@@ -154,5 +180,8 @@ pub fn forward(sources: Vec<Source>, leave: OwnedFd, prompts: bool, sink: Sink) 
             source.lines.take(&buffer[..length], sink)?;
         }
     }
-    sources.iter_mut().flatten().try_for_each(|source| source.lines.finish(sink))
+    sources
+        .iter_mut()
+        .flatten()
+        .try_for_each(|source| source.lines.finish(sink))
 }

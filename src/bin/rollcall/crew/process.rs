@@ -18,7 +18,9 @@ use super::program::Program;
 /// The user's soft and hard limits on open files, read just before we raise our own.
 static USER_FILE_LIMITS: LazyLock<Option<(rlim_t, rlim_t)>> = LazyLock::new(|| {
     let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).ok()?;
-    setrlimit(Resource::RLIMIT_NOFILE, hard, hard).ok().map(|()| (soft, hard))
+    setrlimit(Resource::RLIMIT_NOFILE, hard, hard)
+        .ok()
+        .map(|()| (soft, hard))
 });
 
 /// Each rank costs us several descriptors. Ranks still get the limit that the user set.
@@ -27,7 +29,10 @@ static USER_FILE_LIMITS: LazyLock<Option<(rlim_t, rlim_t)>> = LazyLock::new(|| {
 /// descriptors, so we have it grown now.
 pub fn make_room_for_ranks() {
     let limit = USER_FILE_LIMITS.map_or(1024, |(_, hard)| hard.min(4096));
-    if let Ok(copy) = fcntl(std::io::stderr(), FcntlArg::F_DUPFD_CLOEXEC(limit as RawFd - 1)) {
+    if let Ok(copy) = fcntl(
+        std::io::stderr(),
+        FcntlArg::F_DUPFD_CLOEXEC(limit as RawFd - 1),
+    ) {
         let _ = nix::unistd::close(copy);
     }
 }
@@ -55,13 +60,20 @@ impl Image {
         let mut stack = vec![0; (64 << 10) + size_of_val(&arguments[..])];
         let mut failure = None;
         let child = Box::new(|| {
-            failure = self.become_rank(&arguments, &environment, file_limits).err();
+            failure = self
+                .become_rank(&arguments, &environment, file_limits)
+                .err();
             127
         });
         // SAFETY: this thread is suspended until the child has called exec or exited, so what the child borrows
         // stays alive and unshared. The child only makes system calls: it takes no lock and allocates nothing.
         let pid = unsafe {
-            nix::sched::clone(child, &mut stack, CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK, Some(libc::SIGCHLD))
+            nix::sched::clone(
+                child,
+                &mut stack,
+                CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK,
+                Some(libc::SIGCHLD),
+            )
         }?;
         failure.map_or(Ok(pid), |error| {
             wait(pid);
@@ -82,27 +94,43 @@ impl Image {
         dup2_stdout(&self.stdout)?;
         dup2_stderr(&self.stderr)?;
         chdir(&*self.program.directory)?;
-        self.cpus.map_or(Ok(()), |cpus| sched_setaffinity(this, &cpus))?;
-        file_limits.map_or(Ok(()), |(soft, hard)| setrlimit(Resource::RLIMIT_NOFILE, soft, hard))?;
+        self.cpus
+            .map_or(Ok(()), |cpus| sched_setaffinity(this, &cpus))?;
+        file_limits.map_or(Ok(()), |(soft, hard)| {
+            setrlimit(Resource::RLIMIT_NOFILE, soft, hard)
+        })?;
         // SAFETY: the child has its own descriptor table and signal actions. Both lists end in a null pointer, and
         // point at strings that outlive the call.
         unsafe {
             // UCX, and whoever started us, leave descriptors open across exec. Linux before 5.11 needs the loop.
-            if libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) != 0 {
+            if libc::syscall(
+                libc::SYS_close_range,
+                3,
+                u32::MAX,
+                libc::CLOSE_RANGE_CLOEXEC,
+            ) != 0
+            {
                 (3..self.stderr.as_raw_fd() + 1024)
                     .for_each(|number| _ = libc::fcntl(number, libc::F_SETFD, libc::FD_CLOEXEC));
             }
             Errno::result(libc::fcntl(self.own.descriptor, libc::F_SETFD, 0))?;
             signal(Signal::SIGPIPE, SigHandler::SigDfl)?;
             SigSet::empty().thread_set_mask()?;
-            libc::execvpe(self.program.path.as_ptr(), arguments.as_ptr(), environment.as_ptr());
+            libc::execvpe(
+                self.program.path.as_ptr(),
+                arguments.as_ptr(),
+                environment.as_ptr(),
+            );
         }
         Err(Errno::last())
     }
 }
 
 fn pointers<'a>(strings: impl Iterator<Item = &'a CStr>) -> Vec<*const c_char> {
-    strings.map(CStr::as_ptr).chain([std::ptr::null()]).collect()
+    strings
+        .map(CStr::as_ptr)
+        .chain([std::ptr::null()])
+        .collect()
 }
 
 /// Waits for a child to end.
@@ -130,9 +158,11 @@ impl Tether {
         const F_SETSIG: i32 = 10;
         let ends: [OwnedFd; 2] = pipe2(OFlag::O_CLOEXEC)?.into();
         for end in &ends {
-            for (command, value) in
-                [(libc::F_SETOWN, -group.as_raw()), (F_SETSIG, libc::SIGKILL), (libc::F_SETFL, libc::O_ASYNC)]
-            {
+            for (command, value) in [
+                (libc::F_SETOWN, -group.as_raw()),
+                (F_SETSIG, libc::SIGKILL),
+                (libc::F_SETFL, libc::O_ASYNC),
+            ] {
                 // SAFETY: the descriptor is ours, and each of these commands takes one integer.
                 Errno::result(unsafe { libc::fcntl(end.as_raw_fd(), command, value) })?;
             }

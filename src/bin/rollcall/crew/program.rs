@@ -38,10 +38,14 @@ impl Program {
         entered.with_context(|| format!("cannot enter the directory {directory:?}"))?;
         let inherited = std::env::vars_os().chain(inherited.iter().cloned());
         let mut variables: BTreeMap<_, _> = defaults.iter().cloned().collect();
-        variables.extend(inherited.filter(|(name, _)| !rollcall::is_stale_variable(name.as_bytes())));
+        variables
+            .extend(inherited.filter(|(name, _)| !rollcall::is_stale_variable(name.as_bytes())));
         variables.extend(task.variables.iter().cloned());
         // A PWD that names the directory through links is left as the user's shell had it.
-        if variables.get(OsStr::new("PWD")).and_then(|known| Path::new(known).canonicalize().ok()).as_deref()
+        if variables
+            .get(OsStr::new("PWD"))
+            .and_then(|known| Path::new(known).canonicalize().ok())
+            .as_deref()
             != Some(directory)
         {
             variables.insert("PWD".into(), task.directory.clone());
@@ -49,11 +53,18 @@ impl Program {
         let name = task.command.first().context("no program was given")?;
         let path = find(name, variables.get(OsStr::new("PATH")), directory)?;
         let entry = |(name, value): (&OsString, &OsString)| {
-            Ok((name.as_bytes().into(), assignment(name.as_bytes(), value.as_bytes())?))
+            Ok((
+                name.as_bytes().into(),
+                assignment(name.as_bytes(), value.as_bytes())?,
+            ))
         };
         Ok(Self {
             path: CString::new(path.as_os_str().as_bytes())?,
-            arguments: task.command.iter().map(|word| CString::new(word.as_bytes())).collect::<Result<_, _>>()?,
+            arguments: task
+                .command
+                .iter()
+                .map(|word| CString::new(word.as_bytes()))
+                .collect::<Result<_, _>>()?,
             directory: CString::new(task.directory.as_bytes())?,
             environment: variables.iter().map(entry).collect::<Result<_>>()?,
         })
@@ -61,12 +72,25 @@ impl Program {
 
     /// The whole environment of one rank.
     pub fn environment(&self, rank: &RankEnvironment) -> Vec<Cow<'_, CStr>> {
-        let defaults = rank.defaults.iter().filter(|(name, _)| !self.environment.contains_key(name.to_bytes()));
-        let own: BTreeMap<_, _> =
-            defaults.chain(&rank.variables).map(|(name, value)| (name.to_bytes(), value)).collect();
-        let shared = self.environment.iter().filter(|(name, _)| !own.contains_key(&name[..]));
-        let own = own.iter().flat_map(|(name, value)| assignment(name, value.to_bytes()));
-        shared.map(|(_, entry)| entry.into()).chain(own.map(Cow::Owned)).collect()
+        let defaults = rank
+            .defaults
+            .iter()
+            .filter(|(name, _)| !self.environment.contains_key(name.to_bytes()));
+        let own: BTreeMap<_, _> = defaults
+            .chain(&rank.variables)
+            .map(|(name, value)| (name.to_bytes(), value))
+            .collect();
+        let shared = self
+            .environment
+            .iter()
+            .filter(|(name, _)| !own.contains_key(&name[..]));
+        let own = own
+            .iter()
+            .flat_map(|(name, value)| assignment(name, value.to_bytes()));
+        shared
+            .map(|(_, entry)| entry.into())
+            .chain(own.map(Cow::Owned))
+            .collect()
     }
 }
 
@@ -77,8 +101,13 @@ pub fn separate_shared_memory(rank: &mut RankEnvironment) {
         c"OMPI_MCA_osc_sm_backing_directory",
         c"OMPI_MCA_osc_rdma_backing_directory",
     ];
-    if let Some((_, directory)) = rank.variables.iter().find(|(name, _)| **name == *c"PMIX_SERVER_TMPDIR") {
-        rank.defaults.extend(PLACES.map(|name| (name.into(), directory.clone())));
+    if let Some((_, directory)) = rank
+        .variables
+        .iter()
+        .find(|(name, _)| **name == *c"PMIX_SERVER_TMPDIR")
+    {
+        rank.defaults
+            .extend(PLACES.map(|name| (name.into(), directory.clone())));
     }
 }
 
@@ -88,7 +117,11 @@ fn assignment(name: &[u8], value: &[u8]) -> Result<CString> {
 
 /// Looks in `PATH` and then, as mpirun does, in the working directory.
 fn find(name: &OsStr, search: Option<&OsString>, directory: &Path) -> Result<PathBuf> {
-    let refusal = |reason: &str, status| Unrunnable { name: name.into(), reason: reason.into(), status };
+    let refusal = |reason: &str, status| Unrunnable {
+        name: name.into(),
+        reason: reason.into(),
+        status,
+    };
     ensure!(!name.is_empty(), refusal("the name is empty", 127));
     let is_bare = !name.as_bytes().contains(&b'/');
     let search = std::env::split_paths(search.map_or(OsStr::new("/usr/bin:/bin"), |search| search));

@@ -31,9 +31,13 @@ impl Cell {
     fn of(failure: Option<&str>) -> Self {
         match failure.map(str::to_ascii_lowercase) {
             None => Self::Ok,
-            Some(reason) if reason.contains(NO_ANSWER) || reason.contains("timed out") => Self::Silent,
+            Some(reason) if reason.contains(NO_ANSWER) || reason.contains("timed out") => {
+                Self::Silent
+            }
             Some(reason) if reason.contains("refused") => Self::Refused,
-            Some(reason) if reason.contains("unreachable") || reason.contains("no route") => Self::Unroutable,
+            Some(reason) if reason.contains("unreachable") || reason.contains("no route") => {
+                Self::Unroutable
+            }
             Some(_) => Self::Failed,
         }
     }
@@ -45,13 +49,19 @@ impl Cell {
 
 /// The most telling attempt on a path: one that worked, if any did.
 fn best(trial: Option<&Trial>, path: Path) -> (Cell, &str) {
-    let Some(trial) = trial else { return (Cell::Untried, "") };
+    let Some(trial) = trial else {
+        return (Cell::Untried, "");
+    };
     let attempts: Vec<_> = match path {
         Path::Ucx => trial.ucx.iter().collect(),
-        _ if trial.tcp.is_empty() => return (Cell::Failed, "it has no address and port to listen on"),
+        _ if trial.tcp.is_empty() => {
+            return (Cell::Failed, "it has no address and port to listen on");
+        }
         _ => trial.tcp.iter().map(|(_, attempt)| attempt).collect(),
     };
-    let failures = attempts.into_iter().map(|attempt| attempt.as_ref().err().map(String::as_str));
+    let failures = attempts
+        .into_iter()
+        .map(|attempt| attempt.as_ref().err().map(String::as_str));
     let judged = failures.map(|failure| (Cell::of(failure), failure.unwrap_or_default()));
     judged.min().unwrap_or((Cell::Untried, ""))
 }
@@ -68,11 +78,18 @@ pub struct Matrix {
 pub fn matrices(notes: &[Notes]) -> Vec<Matrix> {
     let matrix = |path: Path| {
         let row = |from: &Notes| {
-            let cells = from.trials.iter().map(|(to, trial)| (notes[*to].host.clone(), best(Some(trial), path).0));
+            let cells = from
+                .trials
+                .iter()
+                .map(|(to, trial)| (notes[*to].host.clone(), best(Some(trial), path).0));
             cells.filter(|(_, cell)| *cell != Cell::Untried).collect()
         };
         let hosts = notes.iter().map(|notes| notes.host.clone()).collect();
-        Matrix { path: path.to_string(), hosts, rows: notes.iter().map(row).collect() }
+        Matrix {
+            path: path.to_string(),
+            hosts,
+            rows: notes.iter().map(row).collect(),
+        }
     };
     [Path::Tcp, Path::Ucx]
         .into_iter()
@@ -84,7 +101,11 @@ pub fn matrices(notes: &[Notes]) -> Vec<Matrix> {
 impl fmt::Display for Matrix {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.hosts.len() > ALL_PAIRS {
-            return writeln!(formatter, "{}: too many hosts for a matrix; --json has every result", self.path);
+            return writeln!(
+                formatter,
+                "{}: too many hosts for a matrix; --json has every result",
+                self.path
+            );
         }
         writeln!(
             formatter,
@@ -92,11 +113,17 @@ impl fmt::Display for Matrix {
             self.path
         )?;
         let width = self.hosts.iter().map(String::len).max().unwrap_or(0);
-        let numbers: String = (1..=self.hosts.len()).map(|number| format!("{number:3}")).collect();
+        let numbers: String = (1..=self.hosts.len())
+            .map(|number| format!("{number:3}"))
+            .collect();
         writeln!(formatter, "    {:width$}{numbers}", "")?;
         for (number, (host, row)) in (1..).zip(self.hosts.iter().zip(&self.rows)) {
             let cell = |to| format!("{:>3}", row.get(to).unwrap_or(&Cell::Untried).symbol());
-            writeln!(formatter, "{number:3} {host:width$}{}", self.hosts.iter().map(cell).collect::<String>())?;
+            writeln!(
+                formatter,
+                "{number:3} {host:width$}{}",
+                self.hosts.iter().map(cell).collect::<String>()
+            )?;
         }
         Ok(())
     }
@@ -106,22 +133,39 @@ impl fmt::Display for Matrix {
 type Pairs = BTreeSet<(usize, usize)>;
 
 fn pairs(notes: &[Notes]) -> impl Iterator<Item = ((usize, usize), &Trial)> {
-    notes.iter().enumerate().flat_map(|(from, notes)| notes.trials.iter().map(move |(to, trial)| ((from, *to), trial)))
+    notes.iter().enumerate().flat_map(|(from, notes)| {
+        notes
+            .trials
+            .iter()
+            .map(move |(to, trial)| ((from, *to), trial))
+    })
 }
 
 fn names(notes: &[Notes], hosts: impl IntoIterator<Item = usize>) -> String {
     const MOST: usize = 8;
     let hosts: BTreeSet<_> = hosts.into_iter().collect();
-    let listed = rollcall::job::text::commas(hosts.iter().take(MOST).map(|host| &notes[*host].host));
-    if hosts.len() > MOST { format!("{listed} and {} more", hosts.len() - MOST) } else { listed }
+    let listed =
+        rollcall::util::text::commas(hosts.iter().take(MOST).map(|host| &notes[*host].host));
+    if hosts.len() > MOST {
+        format!("{listed} and {} more", hosts.len() - MOST)
+    } else {
+        listed
+    }
 }
 
 /// `between n3 and n1,n2` if one host is in every pair.
 fn between(notes: &[Notes], pairs: &Pairs) -> String {
     let hosts = || pairs.iter().flat_map(|(from, to)| [*from, *to]);
-    match hosts().take(2).find(|host| pairs.iter().all(|(from, to)| from == host || to == host)) {
+    match hosts()
+        .take(2)
+        .find(|host| pairs.iter().all(|(from, to)| from == host || to == host))
+    {
         Some(common) => {
-            format!("between {} and {}", notes[common].host, names(notes, hosts().filter(|host| *host != common)))
+            format!(
+                "between {} and {}",
+                notes[common].host,
+                names(notes, hosts().filter(|host| *host != common))
+            )
         }
         None => format!("among {}", names(notes, hosts())),
     }
@@ -132,7 +176,15 @@ pub fn diagnose(notes: &[Notes], preferred: Path) -> Vec<Finding> {
     let mut findings = of_machines(notes);
     findings.extend(late(notes));
     for path in [Path::Tcp, Path::Ucx] {
-        findings.extend(connections(notes, path, if path <= preferred { Level::Failure } else { Level::Warning }));
+        findings.extend(connections(
+            notes,
+            path,
+            if path <= preferred {
+                Level::Failure
+            } else {
+                Level::Warning
+            },
+        ));
     }
     findings.extend(shared_addresses(notes));
     findings.extend(breaks(notes));
@@ -145,7 +197,11 @@ fn of_machines(notes: &[Notes]) -> Vec<Finding> {
     let mut hosts = BTreeMap::<_, (&Finding, Vec<_>)>::new();
     for (host, notes) in notes.iter().enumerate().skip(1) {
         for finding in &notes.findings {
-            hosts.entry((&finding.subject, &finding.text)).or_insert((finding, Vec::new())).1.push(host);
+            hosts
+                .entry((&finding.subject, &finding.text))
+                .or_insert((finding, Vec::new()))
+                .1
+                .push(host);
         }
     }
     let merge = |(finding, hosts): (&Finding, Vec<_>)| Finding {
@@ -159,7 +215,9 @@ fn of_machines(notes: &[Notes]) -> Vec<Finding> {
 fn late(notes: &[Notes]) -> Option<Finding> {
     let longest = notes.iter().map(|notes| notes.waited).max()?;
     let lateness = |host: &usize| longest - notes[*host].waited;
-    let hosts: Vec<_> = (0..notes.len()).filter(|host| lateness(host) > NOTICEABLE).collect();
+    let hosts: Vec<_> = (0..notes.len())
+        .filter(|host| lateness(host) > NOTICEABLE)
+        .collect();
     let worst = hosts.iter().map(lateness).max()?;
     let text = format!(
         "{} started {:.1} s late, and every job waits for its slowest node",
@@ -183,7 +241,13 @@ fn connections(notes: &[Notes], path: Path, level: Level) -> Vec<Finding> {
         match cell {
             Cell::Ok => working += 1,
             Cell::Untried => {}
-            _ => _ = causes.entry((cell, one_way)).or_insert((Pairs::new(), reason)).0.insert((from, to)),
+            _ => {
+                _ = causes
+                    .entry((cell, one_way))
+                    .or_insert((Pairs::new(), reason))
+                    .0
+                    .insert((from, to))
+            }
         }
     }
     if causes.is_empty() && working > 0 {
@@ -199,17 +263,30 @@ fn connections(notes: &[Notes], path: Path, level: Level) -> Vec<Finding> {
         };
         let (from, to): (Vec<_>, Vec<_>) = pairs.iter().copied().unzip();
         let place = match one_way {
-            true => format!("one way, to {} from {}", names(notes, to), names(notes, from)),
+            true => format!(
+                "one way, to {} from {}",
+                names(notes, to),
+                names(notes, from)
+            ),
             false => between(notes, &pairs),
         };
         let (meanwhile, remedy) = match (path, one_way) {
-            (Path::Ucx, _) => {
-                ("links fall back to TCP", "name a device that joins these nodes in ROLLCALL_UCX_NET_DEVICES")
-            }
-            (_, true) => ("rollcall dials the other way, but an MPI library may not", OPEN_PORTS),
-            (_, false) => ("rollcall relays through its hub, but an MPI library cannot", OPEN_PORTS),
+            (Path::Ucx, _) => (
+                "links fall back to TCP",
+                "name a device that joins these nodes in ROLLCALL_UCX_NET_DEVICES",
+            ),
+            (_, true) => (
+                "rollcall dials the other way, but an MPI library may not",
+                OPEN_PORTS,
+            ),
+            (_, false) => (
+                "rollcall relays through its hub, but an MPI library cannot",
+                OPEN_PORTS,
+            ),
         };
-        level.about(&subject, format!("{cause} {place} ({reason}); {meanwhile}")).remedy(remedy)
+        level
+            .about(&subject, format!("{cause} {place} ({reason}); {meanwhile}"))
+            .remedy(remedy)
     };
     causes.into_iter().map(finding).collect()
 }
@@ -217,11 +294,17 @@ fn connections(notes: &[Notes], path: Path, level: Level) -> Vec<Finding> {
 /// An address that several hosts have leads each of them to itself.
 fn shared_addresses(notes: &[Notes]) -> Vec<Finding> {
     let works = |address| {
-        pairs(notes).flat_map(|(_, trial)| &trial.tcp).any(|(tried, attempt)| tried.ip() == address && attempt.is_ok())
+        pairs(notes)
+            .flat_map(|(_, trial)| &trial.tcp)
+            .any(|(tried, attempt)| tried.ip() == address && attempt.is_ok())
     };
     let mut owners = BTreeMap::<_, Vec<_>>::new();
     for (host, notes) in notes.iter().enumerate() {
-        for interface in notes.interfaces.iter().filter(|(_, address)| !address.is_loopback()) {
+        for interface in notes
+            .interfaces
+            .iter()
+            .filter(|(_, address)| !address.is_loopback())
+        {
             owners.entry(interface).or_default().push(host);
         }
     }
@@ -236,15 +319,24 @@ fn shared_addresses(notes: &[Notes]) -> Vec<Finding> {
         Level::Warning.about("addresses", text).remedy(remedy)
     };
     // Where dialling it works, the hosts are one machine.
-    owners.into_iter().filter(|((_, address), hosts)| hosts.len() > 1 && !works(*address)).map(finding).collect()
+    owners
+        .into_iter()
+        .filter(|((_, address), hosts)| hosts.len() > 1 && !works(*address))
+        .map(finding)
+        .collect()
 }
 
 fn breaks(notes: &[Notes]) -> Option<Finding> {
-    let broken: Vec<_> = pairs(notes).filter_map(|(pair, trial)| Some((pair, trial.broke.as_ref()?))).collect();
-    let (_, reason) = broken.iter().max_by_key(|(_, reason)| reason.contains("reset"))?;
+    let broken: Vec<_> = pairs(notes)
+        .filter_map(|(pair, trial)| Some((pair, trial.broke.as_ref()?)))
+        .collect();
+    let (_, reason) = broken
+        .iter()
+        .max_by_key(|(_, reason)| reason.contains("reset"))?;
     let place = between(notes, &broken.iter().map(|(pair, _)| *pair).collect());
-    let text =
-        format!("open connections were reset {place} ({reason}); rollcall reconnects, but an MPI library does not");
+    let text = format!(
+        "open connections were reset {place} ({reason}); rollcall reconnects, but an MPI library does not"
+    );
     Some(
         Level::Failure
             .about("resets", text)
@@ -253,13 +345,16 @@ fn breaks(notes: &[Notes]) -> Option<Finding> {
 }
 
 fn outages(notes: &[Notes]) -> Option<Finding> {
-    let silent: Vec<_> = pairs(notes).filter(|(_, trial)| trial.silence > NOTICEABLE).collect();
+    let silent: Vec<_> = pairs(notes)
+        .filter(|(_, trial)| trial.silence > NOTICEABLE)
+        .collect();
     let longest = silent.iter().map(|(_, trial)| trial.silence).max()?;
     let place = between(notes, &silent.iter().map(|(pair, _)| *pair).collect());
-    let text = format!("nothing got through for {:.1} s {place}", longest.as_secs_f64());
-    Some(
-        Level::Failure
-            .about("outage", text)
-            .remedy("check the node's cable, switch port and load; rollcall waits ROLLCALL_TIMEOUT for it"),
-    )
+    let text = format!(
+        "nothing got through for {:.1} s {place}",
+        longest.as_secs_f64()
+    );
+    Some(Level::Failure.about("outage", text).remedy(
+        "check the node's cable, switch port and load; rollcall waits ROLLCALL_TIMEOUT for it",
+    ))
 }

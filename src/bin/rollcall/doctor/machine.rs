@@ -12,11 +12,23 @@ use super::{Finding, Level};
 pub fn check(config: &Config) -> Vec<Finding> {
     let settings = config.settings();
     let all = rollcall::machine::interfaces().unwrap_or_default();
-    let usable: Vec<_> =
-        all.iter().filter(|(name, address)| settings.interfaces.allows(name, *address)).cloned().collect();
+    let usable: Vec<_> = all
+        .iter()
+        .filter(|(name, address)| settings.interfaces.allows(name, *address))
+        .cloned()
+        .collect();
     let mut findings = vec![ucx(config), topology(), interfaces(&all, &usable)];
-    findings.extend(usable.iter().any(|(_, address)| !address.is_loopback()).then(name));
-    findings.extend(usable.first().and_then(|(_, address)| ports(settings, *address)));
+    findings.extend(
+        usable
+            .iter()
+            .any(|(_, address)| !address.is_loopback())
+            .then(name),
+    );
+    findings.extend(
+        usable
+            .first()
+            .and_then(|(_, address)| ports(settings, *address)),
+    );
     findings.extend([directory(settings), locked_memory()]);
     findings.push(limit("open files", Resource::RLIMIT_NOFILE, "nofile"));
     findings.push(limit("processes", Resource::RLIMIT_NPROC, "nproc"));
@@ -36,16 +48,32 @@ fn ucx(config: &Config) -> Finding {
 fn topology() -> Finding {
     let Some(topology) = rollcall::machine::topology() else {
         return Level::Warning
-            .about("hwloc", "not found, so each rank scans the hardware itself and --bind-to cannot work")
+            .about(
+                "hwloc",
+                "not found, so each rank scans the hardware itself and --bind-to cannot work",
+            )
             .remedy("install hwloc 2 (libhwloc.so.15)");
     };
-    let [sockets, cores, threads] = ["Package", "Core", "PU"].map(|kind| topology.objects(kind).len());
-    Level::Ok.about("hwloc", format!("sockets: {sockets}, cores: {cores}, hardware threads: {threads}"))
+    let [sockets, cores, threads] =
+        ["Package", "Core", "PU"].map(|kind| topology.objects(kind).len());
+    Level::Ok.about(
+        "hwloc",
+        format!("sockets: {sockets}, cores: {cores}, hardware threads: {threads}"),
+    )
 }
 
 fn interfaces(all: &[(String, IpAddr)], usable: &[(String, IpAddr)]) -> Finding {
     let describe = |interface: &(String, IpAddr)| {
-        format!("{} {}{}", interface.0, interface.1, if usable.contains(interface) { "" } else { " (not used)" })
+        format!(
+            "{} {}{}",
+            interface.0,
+            interface.1,
+            if usable.contains(interface) {
+                ""
+            } else {
+                " (not used)"
+            }
+        )
     };
     let list = all.iter().map(describe).collect::<Vec<_>>().join(", ");
     match usable.is_empty() {
@@ -57,14 +85,23 @@ fn interfaces(all: &[(String, IpAddr)], usable: &[(String, IpAddr)]) -> Finding 
 }
 
 fn name() -> Finding {
-    const REMEDY: &str =
-        "give it the machine's network address in /etc/hosts; rollcall copes, but Slurm and MPI may not";
+    const REMEDY: &str = "give it the machine's network address in /etc/hosts; rollcall copes, but Slurm and MPI may not";
     let name = crate::host_name();
-    match (&*name, 0).to_socket_addrs().ok().and_then(|mut addresses| addresses.next()).map(|address| address.ip()) {
-        None => Level::Warning.about("host name", "does not resolve").remedy(REMEDY),
-        Some(address) if address.is_loopback() => {
-            Level::Warning.about("host name", format!("resolves to the loopback address {address}")).remedy(REMEDY)
-        }
+    match (&*name, 0)
+        .to_socket_addrs()
+        .ok()
+        .and_then(|mut addresses| addresses.next())
+        .map(|address| address.ip())
+    {
+        None => Level::Warning
+            .about("host name", "does not resolve")
+            .remedy(REMEDY),
+        Some(address) if address.is_loopback() => Level::Warning
+            .about(
+                "host name",
+                format!("resolves to the loopback address {address}"),
+            )
+            .remedy(REMEDY),
         Some(address) => Level::Ok.about("host name", format!("{name} is {address}")),
     }
 }
@@ -85,7 +122,10 @@ fn directory(settings: &Settings) -> Finding {
     match tempfile::tempfile_in(&directory).and_then(|mut file| file.write_all(b"x")) {
         Ok(()) => Level::Ok.about("tmpdir", format!("{} is writable", directory.display())),
         Err(error) => Level::Failure
-            .about("tmpdir", format!("cannot write in {}: {}", directory.display(), error.kind()))
+            .about(
+                "tmpdir",
+                format!("cannot write in {}: {}", directory.display(), error.kind()),
+            )
             .remedy("free some space there, or set ROLLCALL_TMPDIR to a local directory"),
     }
 }
@@ -95,7 +135,8 @@ fn soft_limit(resource: Resource) -> u64 {
 }
 
 fn locked_memory() -> Finding {
-    let has_adapter = std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut adapters| adapters.next().is_some());
+    let has_adapter = std::fs::read_dir("/sys/class/infiniband")
+        .is_ok_and(|mut adapters| adapters.next().is_some());
     match soft_limit(Resource::RLIMIT_MEMLOCK) {
         RLIM_INFINITY => Level::Ok.about("memlock", "unlimited"),
         bytes if has_adapter => Level::Warning
@@ -113,6 +154,8 @@ fn limit(subject: &str, resource: Resource, key: &str) -> Finding {
         limit @ ENOUGH.. => Level::Ok.about(subject, limit.to_string()),
         limit => Level::Warning
             .about(subject, format!("the limit is only {limit}"))
-            .remedy(format!("raise {key} to at least {ENOUGH} in /etc/security/limits.conf, and for slurmd")),
+            .remedy(format!(
+                "raise {key} to at least {ENOUGH} in /etc/security/limits.conf, and for slurmd"
+            )),
     }
 }

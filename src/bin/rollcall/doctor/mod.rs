@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::Result;
 use rollcall::Config;
 use rollcall::Setting;
-use rollcall::job::text::one_line;
+use rollcall::util::text::one_line;
 use serde::{Deserialize, Serialize};
 
 use self::diagnosis::Matrix;
@@ -57,13 +57,21 @@ struct Finding {
 
 impl Level {
     fn about(self, subject: &str, text: impl Into<String>) -> Finding {
-        Finding { level: self, subject: subject.into(), text: text.into(), remedy: None }
+        Finding {
+            level: self,
+            subject: subject.into(),
+            text: text.into(),
+            remedy: None,
+        }
     }
 }
 
 impl Finding {
     fn remedy(self, remedy: impl Into<String>) -> Self {
-        Self { remedy: Some(remedy.into()), ..self }
+        Self {
+            remedy: Some(remedy.into()),
+            ..self
+        }
     }
 }
 
@@ -94,7 +102,9 @@ pub fn doctor(options: &Options) -> Result<i32> {
         None => config.read_variables(|name| std::env::var(name).ok(), true),
     };
     let mistake = |error: rollcall::Error| {
-        Level::Failure.about("settings", error.message).remedy("correct the value, or remove it")
+        Level::Failure
+            .about("settings", error.message)
+            .remedy("correct the value, or remove it")
     };
     let mut findings: Vec<_> = configured.err().map(mistake).into_iter().collect();
     findings.extend(machine::check(&config));
@@ -112,29 +122,68 @@ pub fn doctor(options: &Options) -> Result<i32> {
         .any(|name| std::env::var(name).is_ok_and(|count| count != "1"))
     {
         let remedy = "start doctor with srun --mpi=pmix_rollcall, srun --mpi=pmi2 or rollcall run";
-        findings.push(Level::Warning.about("network", "not tried, since the launcher offers no PMI").remedy(remedy));
+        findings.push(
+            Level::Warning
+                .about("network", "not tried, since the launcher offers no PMI")
+                .remedy(remedy),
+        );
     }
-    findings.splice(0..0, slurm.map_or_else(|| vec![Level::Ok.about("slurm", "not installed")], |slurm| slurm.check()));
+    findings.splice(
+        0..0,
+        slurm.map_or_else(
+            || vec![Level::Ok.about("slurm", "not installed")],
+            |slurm| slurm.check(),
+        ),
+    );
 
-    let level = findings.iter().map(|finding| finding.level).max().unwrap_or(Level::Ok);
+    let level = findings
+        .iter()
+        .map(|finding| finding.level)
+        .max()
+        .unwrap_or(Level::Ok);
     let in_use = |(setting, value, origin): (&Setting, &str, Option<&str>)| SettingInUse {
         name: setting.variable(),
         value: value.into(),
         origin: origin.unwrap_or("default").into(),
     };
     let settings = config.describe().map(in_use).collect();
-    let outcome =
-        Outcome { host: crate::host_name(), version: env!("CARGO_PKG_VERSION"), level, findings, settings, matrices };
-    let text = if options.json { serde_json::to_string_pretty(&outcome)? + "\n" } else { outcome.render()? };
+    let outcome = Outcome {
+        host: crate::host_name(),
+        version: env!("CARGO_PKG_VERSION"),
+        level,
+        findings,
+        settings,
+        matrices,
+    };
+    let text = if options.json {
+        serde_json::to_string_pretty(&outcome)? + "\n"
+    } else {
+        outcome.render()?
+    };
     console::write(Stream::Output, &[text.as_bytes()])?;
-    Ok((level >= if options.strict { Level::Warning } else { Level::Failure }).into())
+    Ok((level
+        >= if options.strict {
+            Level::Warning
+        } else {
+            Level::Failure
+        })
+    .into())
 }
 
 impl Outcome {
     fn render(&self) -> Result<String> {
         let mut text = format!("rollcall {} on {}\n\n", self.version, self.host);
-        for SettingInUse { name, value, origin } in &self.settings {
-            writeln!(text, "{:36} {origin}", format!("{name}={}", one_line(value)))?;
+        for SettingInUse {
+            name,
+            value,
+            origin,
+        } in &self.settings
+        {
+            writeln!(
+                text,
+                "{:36} {origin}",
+                format!("{name}={}", one_line(value))
+            )?;
         }
         for matrix in &self.matrices {
             write!(text, "\n{matrix}")?;
@@ -142,7 +191,12 @@ impl Outcome {
         text.push('\n');
         for finding in &self.findings {
             let level = ["ok", "WARN", "FAIL"][finding.level as usize];
-            writeln!(text, "{level:5} {:11} {}", finding.subject, one_line(&finding.text))?;
+            writeln!(
+                text,
+                "{level:5} {:11} {}",
+                finding.subject,
+                one_line(&finding.text)
+            )?;
             if let Some(remedy) = &finding.remedy {
                 writeln!(text, "{:17} remedy: {remedy}", "")?;
             }

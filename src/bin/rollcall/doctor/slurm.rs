@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use rollcall::Config;
-use rollcall::job::text::meaningful_lines;
-use rollcall::slurm_site::Site;
+use rollcall::launch::mpi_conf::Site;
+use rollcall::util::text::meaningful_lines;
 
 use super::{Finding, Level};
 
@@ -19,9 +19,15 @@ pub struct Slurm {
 
 /// Runs a command for 5 seconds at most, since Slurm's retry for a minute when the controller is down.
 fn ask(command: &[&str]) -> Result<String, String> {
-    let output = Command::new("timeout").args(["--signal=KILL", "5"]).args(command).stdin(Stdio::null()).output();
+    let output = Command::new("timeout")
+        .args(["--signal=KILL", "5"])
+        .args(command)
+        .stdin(Stdio::null())
+        .output();
     let output = output.map_err(|error| format!("cannot run timeout: {error}"))?;
-    let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).trim().to_owned();
+    let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat())
+        .trim()
+        .to_owned();
     match said.lines().last() {
         _ if output.status.success() => Ok(said),
         Some(reason) => Err(reason.into()),
@@ -31,9 +37,12 @@ fn ask(command: &[&str]) -> Result<String, String> {
 
 impl Slurm {
     pub fn find() -> Option<Self> {
-        std::env::split_paths(&std::env::var_os("PATH")?).find(|folder| folder.join("srun").is_file())?;
+        std::env::split_paths(&std::env::var_os("PATH")?)
+            .find(|folder| folder.join("srun").is_file())?;
         let beside_site = || Site::default_path().with_file_name("slurm.conf");
-        Some(Self { configuration: std::env::var_os("SLURM_CONF").map_or_else(beside_site, PathBuf::from) })
+        Some(Self {
+            configuration: std::env::var_os("SLURM_CONF").map_or_else(beside_site, PathBuf::from),
+        })
     }
 
     /// Whether the site's settings apply to us, as they do not to a rank of `rollcall run`.
@@ -55,9 +64,14 @@ impl Slurm {
     /// A site that does without the plugin is healthy, so only a plugin that is there or is asked for can fail.
     pub fn check(&self) -> Vec<Finding> {
         if !self.configuration.exists() && std::env::var_os("SLURM_CONF_SERVER").is_none() {
-            let text = format!("installed, but there is no {}", self.configuration.display());
+            let text = format!(
+                "installed, but there is no {}",
+                self.configuration.display()
+            );
             return vec![
-                Level::Warning.about("slurm", text).remedy("set SLURM_CONF; rollcall run does not need Slurm"),
+                Level::Warning
+                    .about("slurm", text)
+                    .remedy("set SLURM_CONF; rollcall run does not need Slurm"),
             ];
         }
         let failure = |reason, remedy| Level::Failure.about("slurm", reason).remedy(remedy);
@@ -68,7 +82,13 @@ impl Slurm {
         match ask(&["scontrol", "show", "config"]) {
             Ok(configuration) => vec![version, plugin(&configuration)],
             Err(reason) => {
-                vec![version, failure(reason, "start slurmctld and munged, and let this machine reach them")]
+                vec![
+                    version,
+                    failure(
+                        reason,
+                        "start slurmctld and munged, and let this machine reach them",
+                    ),
+                ]
             }
         }
     }
@@ -76,24 +96,53 @@ impl Slurm {
 
 fn value<'a>(configuration: &'a str, key: &str) -> Option<&'a str> {
     let pairs = meaningful_lines(configuration).filter_map(|(_, line)| line.split_once('='));
-    pairs.filter(|(name, _)| name.trim().eq_ignore_ascii_case(key)).map(|(_, value)| value.trim()).last()
+    pairs
+        .filter(|(name, _)| name.trim().eq_ignore_ascii_case(key))
+        .map(|(_, value)| value.trim())
+        .last()
 }
 
 fn plugin(configuration: &str) -> Finding {
-    let [folders, default] = ["PluginDir", "MpiDefault"].map(|key| value(configuration, key).unwrap_or_default());
-    let Some(file) = folders.split(':').map(|folder| Path::new(folder).join(PLUGIN)).find(|file| file.exists()) else {
-        let level = if default == "pmix_rollcall" { Level::Failure } else { Level::Warning };
+    let [folders, default] =
+        ["PluginDir", "MpiDefault"].map(|key| value(configuration, key).unwrap_or_default());
+    let Some(file) = folders
+        .split(':')
+        .map(|folder| Path::new(folder).join(PLUGIN))
+        .find(|file| file.exists())
+    else {
+        let level = if default == "pmix_rollcall" {
+            Level::Failure
+        } else {
+            Level::Warning
+        };
         return level
-            .about("plugin", format!("{PLUGIN} is not in PluginDir ({folders})"))
-            .remedy("install it there on every node, or add its directory to PluginDir in slurm.conf");
+            .about(
+                "plugin",
+                format!("{PLUGIN} is not in PluginDir ({folders})"),
+            )
+            .remedy(
+                "install it there on every node, or add its directory to PluginDir in slurm.conf",
+            );
     };
     // To list a plugin, srun loads it and checks its version.
     let listed = ask(&["srun", "--mpi=list"]).unwrap_or_else(|reason| reason);
-    if listed.split([' ', '\t', '\n', ',']).any(|word| word == "pmix_rollcall") {
-        return Level::Ok.about("plugin", format!("{} loads; MpiDefault is {default}", file.display()));
+    if listed
+        .split([' ', '\t', '\n', ','])
+        .any(|word| word == "pmix_rollcall")
+    {
+        return Level::Ok.about(
+            "plugin",
+            format!("{} loads; MpiDefault is {default}", file.display()),
+        );
     }
-    let complaint = listed.lines().find(|line| line.contains("rollcall")).unwrap_or("srun --mpi=list leaves it out");
+    let complaint = listed
+        .lines()
+        .find(|line| line.contains("rollcall"))
+        .unwrap_or("srun --mpi=list leaves it out");
     Level::Failure
-        .about("plugin", format!("{} does not load: {complaint}", file.display()))
+        .about(
+            "plugin",
+            format!("{} does not load: {complaint}", file.display()),
+        )
         .remedy("install a build of rollcall for this machine that supports this release of Slurm")
 }

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use rollcall::{Config, Peer, Rank};
+use rollcall::{Config, Peer};
 use serde::{Deserialize, Serialize};
 
 use super::{Finding, Level, Options, tcp};
@@ -44,41 +44,76 @@ pub struct Trial {
 }
 
 /// Rank 0 gets the notes of every host, and other ranks none.
-pub fn survey(mut exchange: Exchange, config: &Config, findings: &[Finding], options: &Options) -> Result<Vec<Notes>> {
+pub fn survey(
+    mut exchange: Exchange,
+    config: &Config,
+    findings: &[Finding],
+    options: &Options,
+) -> Result<Vec<Notes>> {
     let arrived = Instant::now();
     exchange.barrier()?;
     let waited = arrived.elapsed();
     let hosts = exchange.hosts()?;
     let mut seen = HashSet::new();
-    let speakers: Vec<Rank> = (0..exchange.size).filter(|rank| seen.insert(&hosts[*rank as usize])).collect();
-    let own = speakers.binary_search(&exchange.rank).ok().filter(|_| speakers.len() > 1);
+    let speakers: Vec<u32> = (0..exchange.size)
+        .filter(|rank| seen.insert(&hosts[*rank as usize]))
+        .collect();
+    let own = speakers
+        .binary_search(&exchange.rank)
+        .ok()
+        .filter(|_| speakers.len() > 1);
     let partners = own.map_or(Vec::new(), |own| partners(own, speakers.len()));
 
     let interfaces = offered(config)?;
     let addresses: Vec<_> = interfaces.iter().map(|(_, address)| *address).collect();
-    let card = own.map(|_| tcp::listen(&addresses, config.settings().ports.clone())).transpose()?;
+    let card = own
+        .map(|_| tcp::listen(&addresses, config.settings().ports.clone()))
+        .transpose()?;
     let cards = exchange.swap(card.as_ref(), partners.iter().map(|host| speakers[*host]))?;
-    let mut trials: BTreeMap<_, _> = partners.into_iter().zip(tcp::try_all(&cards, &addresses, options)).collect();
+    let mut trials: BTreeMap<_, _> = partners
+        .into_iter()
+        .zip(tcp::try_all(&cards, &addresses, options))
+        .collect();
 
     // UCX's addresses travel through a hub, which every host must be able to reach.
-    let reaches_hub = trials.get(&0).is_none_or(|trial| trial.tcp.iter().any(|(_, attempt)| attempt.is_ok()));
+    let reaches_hub = trials
+        .get(&0)
+        .is_none_or(|trial| trial.tcp.iter().any(|(_, attempt)| attempt.is_ok()));
     let has_ucx = own.is_some() && rollcall::machine::ucx(config).is_ok();
-    let worth_trying =
-        |all: Vec<(bool, bool)>| Ok(all.iter().all(|(reaches, _)| *reaches) && all.iter().any(|(_, has)| *has));
+    let worth_trying = |all: Vec<(bool, bool)>| {
+        Ok(all.iter().all(|(reaches, _)| *reaches) && all.iter().any(|(_, has)| *has))
+    };
     if exchange.decide(&(reaches_hub, has_ucx), worth_trying)? {
         let mut config = config.clone();
         config.set("transport", "ucx")?;
         let circle = exchange.form_circle(&config, &speakers, &hosts)?;
         exchange.barrier()?;
-        circle.peer.iter().for_each(|peer| try_ucx(peer, &mut trials, options.wait));
+        circle
+            .peer
+            .iter()
+            .for_each(|peer| try_ucx(peer, &mut trials, options.wait));
         exchange.barrier()?;
         circle.peer.iter().try_for_each(Peer::leave)?;
         exchange.barrier()?;
     }
 
-    let findings = findings.iter().filter(|finding| finding.level > Level::Ok).cloned().collect();
-    let notes = Notes { host: hosts[exchange.rank as usize].clone(), waited, interfaces, findings, trials };
-    let wanted = if exchange.rank == 0 { speakers } else { Vec::new() };
+    let findings = findings
+        .iter()
+        .filter(|finding| finding.level > Level::Ok)
+        .cloned()
+        .collect();
+    let notes = Notes {
+        host: hosts[exchange.rank as usize].clone(),
+        waited,
+        interfaces,
+        findings,
+        trials,
+    };
+    let wanted = if exchange.rank == 0 {
+        speakers
+    } else {
+        Vec::new()
+    };
     let notes = exchange.swap(Some(&notes), wanted)?;
     exchange.close().map(|()| notes)
 }
@@ -87,7 +122,9 @@ pub fn survey(mut exchange: Exchange, config: &Config, findings: &[Finding], opt
 fn offered(config: &Config) -> Result<Vec<(String, IpAddr)>> {
     let mut interfaces = rollcall::machine::interfaces()?;
     let is_link_local = |address: &IpAddr| matches!(address, IpAddr::V6(address) if address.is_unicast_link_local());
-    interfaces.retain(|(name, address)| config.settings().interfaces.allows(name, *address) && !is_link_local(address));
+    interfaces.retain(|(name, address)| {
+        config.settings().interfaces.allows(name, *address) && !is_link_local(address)
+    });
     let has_network = interfaces.iter().any(|(_, address)| !address.is_loopback());
     interfaces.retain(|(_, address)| address.is_loopback() != has_network);
     Ok(interfaces)
@@ -105,14 +142,22 @@ fn partners(own: usize, hosts: usize) -> Vec<usize> {
 
 fn try_ucx(peer: &Peer, trials: &mut BTreeMap<usize, Trial>, wait: Duration) {
     let began = Instant::now();
-    trials.keys().for_each(|host| peer.probe(*host as Rank));
+    trials.keys().for_each(|host| peer.probe(*host as u32));
     for (host, trial) in trials {
         trial.ucx = Some(loop {
-            let attempt = peer.route(*host as Rank).attempts.into_iter().find(|(what, _)| what == "ucx");
+            let attempt = peer
+                .route(*host as u32)
+                .attempts
+                .into_iter()
+                .find(|(what, _)| what == "ucx");
             match attempt.map(|(_, failure)| failure) {
                 Some(None) => break Ok(()),
-                Some(Some(reason)) if reason != NO_ANSWER || began.elapsed() > wait => break Err(reason),
-                None if began.elapsed() > wait => break Err("UCX does not start on one of the two".into()),
+                Some(Some(reason)) if reason != NO_ANSWER || began.elapsed() > wait => {
+                    break Err(reason);
+                }
+                None if began.elapsed() > wait => {
+                    break Err("UCX does not start on one of the two".into());
+                }
                 // Nothing announces a change of route.
                 _ => std::thread::sleep(Duration::from_millis(5)),
             }
@@ -129,6 +174,10 @@ mod tests {
         assert_eq!(partners(1, 4), [0, 2, 3]);
         assert_eq!(partners(0, 1000).len(), 20);
         let is_mutual = |own, other| other == 0 || partners(other, 100).contains(&own);
-        assert!((0..100).all(|own| partners(own, 100).into_iter().all(|other| is_mutual(own, other))));
+        assert!((0..100).all(|own| {
+            partners(own, 100)
+                .into_iter()
+                .all(|other| is_mutual(own, other))
+        }));
     }
 }

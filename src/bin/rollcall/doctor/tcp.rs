@@ -16,36 +16,47 @@ const PULSE: Duration = Duration::from_millis(50);
 
 /// Where a doctor listens, and the word by which a caller knows that it was this one that answered.
 #[derive(Serialize, Deserialize)]
-pub struct Card {
+pub struct Endpoints {
     addresses: Vec<SocketAddr>,
     word: u64,
 }
 
 /// Takes a free port of the range, or any if there is no range.
 pub fn bind(address: IpAddr, ports: Option<RangeInclusive<u16>>) -> Option<TcpListener> {
-    ports.unwrap_or(0..=0).find_map(|port| TcpListener::bind((address, port)).ok())
+    ports
+        .unwrap_or(0..=0)
+        .find_map(|port| TcpListener::bind((address, port)).ok())
 }
 
 /// Answers on each address from now on.
-pub fn listen(addresses: &[IpAddr], ports: Option<RangeInclusive<u16>>) -> Result<Card> {
-    let mut card = Card { addresses: Vec::new(), word: getrandom::u64()? };
-    for listener in addresses.iter().filter_map(|address| bind(*address, ports.clone())) {
+pub fn listen(addresses: &[IpAddr], ports: Option<RangeInclusive<u16>>) -> Result<Endpoints> {
+    let mut card = Endpoints {
+        addresses: Vec::new(),
+        word: getrandom::u64()?,
+    };
+    for listener in addresses
+        .iter()
+        .filter_map(|address| bind(*address, ports.clone()))
+    {
         card.addresses.push(listener.local_addr()?);
         let answer = move |mut caller: TcpStream| {
             caller.write_all(&card.word.to_le_bytes())?;
             io::copy(&mut &caller, &mut &caller)
         };
         background(move || {
-            listener.incoming().map_while(Result::ok).for_each(|caller| _ = background(move || _ = answer(caller)))
+            listener
+                .incoming()
+                .map_while(Result::ok)
+                .for_each(|caller| _ = background(move || _ = answer(caller)))
         })?;
     }
     Ok(card)
 }
 
 /// Dials every address of every card at once, and watches the connections that work.
-pub fn try_all(cards: &[Card], own: &[IpAddr], options: &Options) -> Vec<Trial> {
+pub fn try_all(cards: &[Endpoints], own: &[IpAddr], options: &Options) -> Vec<Trial> {
     std::thread::scope(|scope| {
-        let start = |card: &Card| {
+        let start = |card: &Endpoints| {
             let word = card.word;
             card.addresses
                 .iter()
@@ -62,7 +73,12 @@ pub fn try_all(cards: &[Card], own: &[IpAddr], options: &Options) -> Vec<Trial> 
         let threads: Vec<Vec<_>> = cards.iter().map(start).collect();
         threads
             .into_iter()
-            .map(|threads| threads.into_iter().flat_map(|thread| thread.join()).fold(Trial::default(), merge))
+            .map(|threads| {
+                threads
+                    .into_iter()
+                    .flat_map(|thread| thread.join())
+                    .fold(Trial::default(), merge)
+            })
             .collect()
     })
 }
@@ -82,7 +98,12 @@ fn try_one(address: SocketAddr, word: u64, own: &[IpAddr], options: &Options) ->
             Err("both have the same address".into())
         }
         Err(error) if is_silence(&error) => Err(NO_ANSWER.into()),
-        Err(error) => Err(error.to_string().split(" (os error").next().unwrap_or_default().into()),
+        Err(error) => Err(error
+            .to_string()
+            .split(" (os error")
+            .next()
+            .unwrap_or_default()
+            .into()),
     };
     trial.tcp.push((address, outcome));
     trial
@@ -97,7 +118,11 @@ fn dial(address: SocketAddr, word: u64, wait: Duration) -> io::Result<TcpStream>
     stream.set_read_timeout(Some(wait))?;
     let mut answer = [0; 8];
     stream.read_exact(&mut answer)?;
-    if answer == word.to_le_bytes() { Ok(stream) } else { Err(io::Error::other("something else answered")) }
+    if answer == word.to_le_bytes() {
+        Ok(stream)
+    } else {
+        Err(io::Error::other("something else answered"))
+    }
 }
 
 /// Sends pulses, and notes the longest that one took to come back.
@@ -105,7 +130,9 @@ fn watch(mut stream: TcpStream, until: Instant, longest: &mut Duration) -> io::R
     while let Some(left) = until.checked_duration_since(Instant::now()) {
         stream.set_read_timeout(Some(left + PULSE))?;
         let sent = Instant::now();
-        let echo = stream.write_all(&[0]).and_then(|()| stream.read_exact(&mut [0]));
+        let echo = stream
+            .write_all(&[0])
+            .and_then(|()| stream.read_exact(&mut [0]));
         *longest = sent.elapsed().max(*longest);
         echo?;
         std::thread::sleep(PULSE);

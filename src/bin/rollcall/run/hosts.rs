@@ -7,8 +7,8 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use rollcall::HostList;
 use rollcall::job::hostlist::split_outside_brackets;
-use rollcall::job::limits;
-use rollcall::job::text::meaningful_lines;
+use rollcall::limits;
+use rollcall::util::text::meaningful_lines;
 
 const LARGEST_FILE: usize = 64 << 20;
 
@@ -57,9 +57,18 @@ pub fn read_file(path: &Path) -> Result<Vec<Entry>> {
 
 /// Reads `PATTERN[:SLOTS] [slots=N] [max_slots=N]`.
 fn parse_item(item: &str, entries: &mut Vec<Entry>) -> Result<()> {
-    let tidy = |text: &str, mark| text.split(mark).map(str::trim).collect::<Vec<_>>().join(mark);
+    let tidy = |text: &str, mark| {
+        text.split(mark)
+            .map(str::trim)
+            .collect::<Vec<_>>()
+            .join(mark)
+    };
     let item = tidy(&tidy(item, "="), ",");
-    let item = if item.matches(':').count() == 1 { tidy(&item, ":") } else { item };
+    let item = if item.matches(':').count() == 1 {
+        tidy(&item, ":")
+    } else {
+        item
+    };
     let mut words = item.split_whitespace();
     let (pattern, mut slots) = split_slots(words.next().unwrap_or_default())?;
     let mut most = None;
@@ -70,54 +79,106 @@ fn parse_item(item: &str, entries: &mut Vec<Entry>) -> Result<()> {
             "max_slots" | "maxslots" | "slots_max" => &mut most,
             _ => bail!("expected slots=N or max_slots=N, not {word:?}"),
         };
-        ensure!(field.replace(number(value)?).is_none(), "{word:?} repeats a number that was already given");
+        ensure!(
+            field.replace(number(value)?).is_none(),
+            "{word:?} repeats a number that was already given"
+        );
     }
-    ensure!(most.is_none() || slots <= most, "slots is more than max_slots");
+    ensure!(
+        most.is_none() || slots <= most,
+        "slots is more than max_slots"
+    );
     let hosts = HostList::parse(pattern)?;
     ensure!(!hosts.is_empty(), "no host is named in {item:?}");
-    entries.extend(hosts.iter().map(|host| Entry { host, slots: slots.or(most), most }));
-    Ok(limits::check("hosts", entries.len(), limits::NODES as usize)?)
+    entries.extend(hosts.iter().map(|host| Entry {
+        host,
+        slots: slots.or(most),
+        most,
+    }));
+    Ok(limits::check(
+        "hosts",
+        entries.len(),
+        limits::NODES as usize,
+    )?)
 }
 
 /// An IPv6 address is all host, unless it is in brackets: `[fd00::1]:4`.
 fn split_slots(word: &str) -> Result<(&str, Option<u32>)> {
-    let is_address = |text: &str| text.split('%').next().is_some_and(|text| text.parse::<Ipv6Addr>().is_ok());
+    let is_address = |text: &str| {
+        text.split('%')
+            .next()
+            .is_some_and(|text| text.parse::<Ipv6Addr>().is_ok())
+    };
     let (host, slots) = match word.rsplit_once(':') {
-        Some((host, slots)) if !is_address(word) && !word.ends_with(']') => (host, Some(number(slots)?)),
+        Some((host, slots)) if !is_address(word) && !word.ends_with(']') => {
+            (host, Some(number(slots)?))
+        }
         _ => (word, None),
     };
-    let address = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).filter(|host| is_address(host));
-    ensure!(address.is_some() || is_address(host) || !host.contains(':'), "expected HOST or HOST:SLOTS, not {word:?}");
+    let address = host
+        .strip_prefix('[')
+        .and_then(|host| host.strip_suffix(']'))
+        .filter(|host| is_address(host));
+    ensure!(
+        address.is_some() || is_address(host) || !host.contains(':'),
+        "expected HOST or HOST:SLOTS, not {word:?}"
+    );
     Ok((address.unwrap_or(host), slots))
 }
 
 fn number(text: &str) -> Result<u32> {
-    let number = text.parse().ok().filter(|number| *number as usize <= limits::LOCAL_RANKS);
-    number.with_context(|| format!("expected a number of slots up to {}, not {text:?}", limits::LOCAL_RANKS))
+    let number = text
+        .parse()
+        .ok()
+        .filter(|number| *number as usize <= limits::LOCAL_RANKS);
+    number.with_context(|| {
+        format!(
+            "expected a number of slots up to {}, not {text:?}",
+            limits::LOCAL_RANKS
+        )
+    })
 }
 
 /// The nodes of the Slurm allocation that we are in, if any.
 pub fn allocation() -> Result<Option<Vec<Entry>>> {
     let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
-    let (Some(_), Some(list)) = (variable("SLURM_JOB_ID"), variable("SLURM_JOB_NODELIST")) else { return Ok(None) };
+    let (Some(_), Some(list)) = (variable("SLURM_JOB_ID"), variable("SLURM_JOB_NODELIST")) else {
+        return Ok(None);
+    };
     let hosts = HostList::parse(&list).context("SLURM_JOB_NODELIST")?;
     let counts = |name| variable(name).and_then(|text| per_node(&text, hosts.len() as usize));
-    let cpus =
-        counts("SLURM_JOB_CPUS_PER_NODE").context("SLURM_JOB_CPUS_PER_NODE does not match SLURM_JOB_NODELIST")?;
+    let cpus = counts("SLURM_JOB_CPUS_PER_NODE")
+        .context("SLURM_JOB_CPUS_PER_NODE does not match SLURM_JOB_NODELIST")?;
     // Inside a step, the tasks are the step's and say nothing of the allocation.
-    let tasks =
-        counts("SLURM_TASKS_PER_NODE").filter(|_| variable("SLURM_STEP_NUM_TASKS").is_none()).unwrap_or(cpus.clone());
-    let entry =
-        |(host, (tasks, cpus)): (String, (u32, u32))| Entry { host, slots: Some(tasks), most: Some(cpus.max(tasks)) };
-    Ok(Some(hosts.iter().zip(tasks.into_iter().zip(cpus)).map(entry).collect()))
+    let tasks = counts("SLURM_TASKS_PER_NODE")
+        .filter(|_| variable("SLURM_STEP_NUM_TASKS").is_none())
+        .unwrap_or(cpus.clone());
+    let entry = |(host, (tasks, cpus)): (String, (u32, u32))| Entry {
+        host,
+        slots: Some(tasks),
+        most: Some(cpus.max(tasks)),
+    };
+    Ok(Some(
+        hosts
+            .iter()
+            .zip(tasks.into_iter().zip(cpus))
+            .map(entry)
+            .collect(),
+    ))
 }
 
 /// Reads Slurm's `4(x2),1`, if it covers exactly this many nodes.
 fn per_node(text: &str, nodes: usize) -> Option<Vec<u32>> {
     let mut counts = Vec::new();
     for item in text.split(',') {
-        let (count, times) = item.trim_end_matches(')').split_once("(x").unwrap_or((item, "1"));
-        let times = times.parse().ok().filter(|times| *times <= nodes - counts.len())?;
+        let (count, times) = item
+            .trim_end_matches(')')
+            .split_once("(x")
+            .unwrap_or((item, "1"));
+        let times = times
+            .parse()
+            .ok()
+            .filter(|times| *times <= nodes - counts.len())?;
         counts.extend(std::iter::repeat_n(count.parse::<u32>().ok()?, times));
     }
     (counts.len() == nodes).then_some(counts)
@@ -135,7 +196,9 @@ impl ThisMachine {
             return interfaces.iter().any(|(_, own)| *own == address);
         }
         let short = self.name.split('.').next().unwrap_or_default();
-        ["localhost", &self.name, short].iter().any(|own| host.eq_ignore_ascii_case(own))
+        ["localhost", &self.name, short]
+            .iter()
+            .any(|own| host.eq_ignore_ascii_case(own))
     }
 }
 
@@ -153,7 +216,18 @@ mod tests {
     #[test]
     fn an_address_is_not_mistaken_for_slots() {
         let entries = parse_list("fd00::1,[fd00::2]:4,[fd00::3],10.0.0.1:2").unwrap();
-        let read: Vec<_> = entries.iter().map(|entry| (entry.host.as_str(), entry.slots)).collect();
-        assert_eq!(read, [("fd00::1", None), ("fd00::2", Some(4)), ("fd00::3", None), ("10.0.0.1", Some(2))]);
+        let read: Vec<_> = entries
+            .iter()
+            .map(|entry| (entry.host.as_str(), entry.slots))
+            .collect();
+        assert_eq!(
+            read,
+            [
+                ("fd00::1", None),
+                ("fd00::2", Some(4)),
+                ("fd00::3", None),
+                ("10.0.0.1", Some(2))
+            ]
+        );
     }
 }

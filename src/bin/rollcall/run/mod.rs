@@ -11,7 +11,7 @@ mod supervisor;
 use std::ffi::OsString;
 
 use anyhow::Result;
-use rollcall::job::text::ranges;
+use rollcall::util::text::ranges;
 
 pub use self::options::{Usage, seconds};
 use self::plan::Plan;
@@ -22,8 +22,14 @@ pub fn run(words: &[OsString]) -> Result<i32> {
     let (job, programs) = habits::parse(words)?;
     let (plan, first) = Plan::new(&job, &programs)?;
     if job.dry_run {
-        let nodes = first.layout.hosts().iter().zip(first.layout.ranks_by_node());
-        let lines: String = nodes.map(|(host, ranks)| format!("{host}: {}\n", ranges(ranks))).collect();
+        let nodes = first
+            .layout
+            .hosts()
+            .iter()
+            .zip(first.layout.ranks_by_node());
+        let lines: String = nodes
+            .map(|(host, ranks)| format!("{host}: {}\n", ranges(ranks)))
+            .collect();
         console::write(Stream::Output, &[lines.as_bytes()])?;
         return Ok(0);
     }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, ValueHint, value_parser};
-use rollcall::job::limits;
+use rollcall::limits;
 
 use super::placement::Mapping;
 use crate::crew::Binding;
@@ -30,7 +30,12 @@ pub struct ProgramOptions {
     #[arg(short = 'n', long = "np", short_alias = 'c', value_name = "RANKS", value_parser = count())]
     pub ranks: Option<u32>,
     /// Hosts and their slots, such as n1:4,n[2-5]:8.
-    #[arg(short = 'H', long = "host", visible_alias = "hosts", value_name = "LIST")]
+    #[arg(
+        short = 'H',
+        long = "host",
+        visible_alias = "hosts",
+        value_name = "LIST"
+    )]
     pub hosts: Vec<String>,
     /// A file of hosts, with lines such as `n1 slots=4` or `n1:4`.
     #[arg(short = 'f', long, visible_alias = "machinefile", value_name = "FILE")]
@@ -64,7 +69,12 @@ pub struct JobOptions {
     #[arg(long, value_name = "NODES", value_parser = value_parser!(u32).range(1..=4096))]
     pub simulate_nodes: Option<u32>,
     /// Reach other hosts with `COMMAND HOST SHELL-COMMAND`, in place of ssh or srun.
-    #[arg(long, value_name = "COMMAND", env = "ROLLCALL_LAUNCH_AGENT", hide_env_values = true)]
+    #[arg(
+        long,
+        value_name = "COMMAND",
+        env = "ROLLCALL_LAUNCH_AGENT",
+        hide_env_values = true
+    )]
     pub launch_agent: Option<String>,
     /// Set a variable for all ranks. With no value, pass it on as it is.
     #[arg(short = 'x', long, value_name = "NAME[=VALUE]")]
@@ -96,6 +106,12 @@ pub struct JobOptions {
 
 /// Reads a time that can be added to the clock.
 pub fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let number = text.trim().parse().ok().filter(|number| (0.0..=1e9).contains(number));
-    number.map(Duration::from_secs_f64).ok_or("expected a number of seconds")
+    let number = text
+        .trim()
+        .parse()
+        .ok()
+        .filter(|number| (0.0..=1e9).contains(number));
+    number
+        .map(Duration::from_secs_f64)
+        .ok_or("expected a number of seconds")
 }

@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use std::str::FromStr;
 
 use anyhow::{Result, ensure};
-use rollcall::job::limits;
+use rollcall::limits;
 use rollcall::{HostList, Layout};
 
 use super::hosts::Entry;
@@ -29,9 +29,10 @@ impl FromStr for Mapping {
         match text.to_ascii_lowercase().split(':').collect::<Vec<_>>()[..] {
             ["slot" | "core"] => Ok(Self::Slot),
             ["node"] => Ok(Self::Node),
-            ["ppr", count, "node"] => {
-                count.parse().map(|count: NonZeroU32| Self::PerNode(count.get())).or(Err(EXPECTED))
-            }
+            ["ppr", count, "node"] => count
+                .parse()
+                .map(|count: NonZeroU32| Self::PerNode(count.get()))
+                .or(Err(EXPECTED)),
             _ => Err(EXPECTED),
         }
     }
@@ -72,7 +73,11 @@ impl Load {
         let (mut placement, mut sizes) = (Vec::new(), Vec::new());
         for (entries, ranks) in programs {
             let chosen = self.deal(entries, ranks, mapping)?;
-            limits::check("ranks", placement.len() + chosen.len(), limits::RANKS as usize)?;
+            limits::check(
+                "ranks",
+                placement.len() + chosen.len(),
+                limits::RANKS as usize,
+            )?;
             sizes.push(chosen.len() as u32);
             for host in chosen {
                 let node = *nodes.entry(host).or_insert(hosts.len());
@@ -86,28 +91,48 @@ impl Load {
     }
 
     /// The host of each rank of one program.
-    fn deal<'a>(&mut self, entries: &'a [Entry], ranks: Option<u32>, mapping: Mapping) -> Result<Vec<&'a str>> {
+    fn deal<'a>(
+        &mut self,
+        entries: &'a [Entry],
+        ranks: Option<u32>,
+        mapping: Mapping,
+    ) -> Result<Vec<&'a str>> {
         let (mut hosts, mut known) = (Vec::new(), HashMap::new());
         // Each entry's host, and that host's slots up to and including the entry.
         let mut steps = Vec::new();
-        for Entry { host: name, slots, most } in entries.iter().filter(|entry| entry.slots != Some(0)) {
+        for Entry {
+            host: name,
+            slots,
+            most,
+        } in entries.iter().filter(|entry| entry.slots != Some(0))
+        {
             let index = *known.entry(name).or_insert(hosts.len());
             if index == hosts.len() {
-                hosts.push(Host { name, slots: 0, most: 0, held: self.on(name) });
+                hosts.push(Host {
+                    name,
+                    slots: 0,
+                    most: 0,
+                    held: self.on(name),
+                });
             }
             let host = &mut hosts[index];
             host.slots = host.slots.saturating_add(slots.unwrap_or(1));
             host.most = (host.most + most.unwrap_or(limits::RANKS)).min(limits::LOCAL_RANKS as u32);
             steps.push((index, host.slots));
         }
-        let sum = |each: &dyn Fn(&Host) -> u32| hosts.iter().map(|host| each(host) as usize).sum::<usize>();
+        let sum = |each: &dyn Fn(&Host) -> u32| {
+            hosts.iter().map(|host| each(host) as usize).sum::<usize>()
+        };
         let wanted = match (ranks, mapping) {
             (Some(ranks), _) => ranks as usize,
             (None, Mapping::PerNode(count)) => sum(&|_| count),
             (None, _) => sum(&|host| host.slots.saturating_sub(host.held)),
         };
         limits::check("ranks", wanted, limits::RANKS as usize)?;
-        ensure!(wanted > 0, "no slot is free for a program; give each program its -n");
+        ensure!(
+            wanted > 0,
+            "no slot is free for a program; give each program its -n"
+        );
         let room = sum(&|host| host.most.saturating_sub(host.held));
         ensure!(
             wanted <= room,
@@ -116,7 +141,8 @@ impl Load {
 
         let mut chosen = Vec::with_capacity(wanted);
         let mut give = |host: &mut Host<'a>, turn: usize, up_to: u32| {
-            let count = (up_to.min(host.most).saturating_sub(host.held) as usize).min(wanted - chosen.len());
+            let count = (up_to.min(host.most).saturating_sub(host.held) as usize)
+                .min(wanted - chosen.len());
             host.held += count as u32;
             chosen.extend(std::iter::repeat_n((turn, host.name), count));
             count
@@ -128,7 +154,11 @@ impl Load {
                 last_turn[index] = turn;
             }
         }
-        let width = if let Mapping::PerNode(count) = mapping { count } else { 1 };
+        let width = if let Mapping::PerNode(count) = mapping {
+            count
+        } else {
+            1
+        };
         for within_slots in [mapping == Mapping::Node, false] {
             let mut open: Vec<_> = hosts.iter_mut().zip(&last_turn).collect();
             while !open.is_empty() {
@@ -139,7 +169,8 @@ impl Load {
             }
         }
         chosen.sort_by_key(|(turn, _)| *turn);
-        self.0.extend(hosts.iter().map(|host| (host.name.into(), host.held)));
+        self.0
+            .extend(hosts.iter().map(|host| (host.name.into(), host.held)));
         Ok(chosen.into_iter().map(|(_, host)| host).collect())
     }
 }

@@ -108,7 +108,11 @@ pub fn supervise(plan: Plan, first: &Placed, time_limit: Option<Duration>) -> Re
     let signalled = sender.clone();
     signals::catch(move |signal| _ = signalled.send(Event::Signal(signal)))?;
     let name = format!("rollcall-{}-{:08x}", std::process::id(), getrandom::u32()?);
-    let launch = Launch { name, layout: first.layout.clone(), universe: plan.universe().max(first.layout.size()) };
+    let launch = Launch {
+        name,
+        layout: first.layout.clone(),
+        universe: plan.universe().max(first.layout.size()),
+    };
     let hub = Arc::new(Hub::new(&plan.config, launch)?);
     let (served, hub_events) = (hub.clone(), sender.clone());
     background(move || serve(&served, &hub_events))?;
@@ -134,14 +138,26 @@ pub fn supervise(plan: Plan, first: &Placed, time_limit: Option<Duration>) -> Re
         printed: false,
         abandoned: false,
     };
-    time_limit.into_iter().for_each(|limit| job.set_timer(Timer::TimeLimit, limit));
-    if std::io::stderr().is_terminal() && first.layout.hosts().iter().any(|host| !job.plan.is_here(&host)) {
+    time_limit
+        .into_iter()
+        .for_each(|limit| job.set_timer(Timer::TimeLimit, limit));
+    if std::io::stderr().is_terminal()
+        && first
+            .layout
+            .hosts()
+            .iter()
+            .any(|host| !job.plan.is_here(&host))
+    {
         job.set_timer(Timer::Progress, PROGRESS_AFTER);
     }
     job.launch(first, hub.contact());
     job.wait(&events, |job| job.crews.is_empty());
     // After an early end some nodes may never have called in. Otherwise all have taken leave by now.
-    hub.finish(if job.verdict.is_some() { Duration::ZERO } else { PATIENCE });
+    hub.finish(if job.verdict.is_some() {
+        Duration::ZERO
+    } else {
+        PATIENCE
+    });
     job.abandoned = false;
     job.wait(&events, |job| job.hub_finished);
     Ok(job.conclude(&events))
@@ -150,16 +166,22 @@ pub fn supervise(plan: Plan, first: &Placed, time_limit: Option<Duration>) -> Re
 impl Supervisor {
     fn wait(&mut self, events: &Receiver<Event>, until: impl Fn(&Self) -> bool) {
         while !until(self) && !self.abandoned {
-            let next = self.timers.iter().min_by_key(|(_, due)| **due).map(|(timer, due)| (*timer, *due));
-            match events
-                .recv_timeout(next.map_or(Duration::MAX, |(_, due)| due.saturating_duration_since(Instant::now())))
-            {
+            let next = self
+                .timers
+                .iter()
+                .min_by_key(|(_, due)| **due)
+                .map(|(timer, due)| (*timer, *due));
+            match events.recv_timeout(next.map_or(Duration::MAX, |(_, due)| {
+                due.saturating_duration_since(Instant::now())
+            })) {
                 Ok(Event::Hub(event)) => self.on_hub(event),
                 Ok(Event::Crew(crew, report)) => self.on_report(crew, report),
                 Ok(Event::Signal(signal)) => self.on_signal(signal),
-                Ok(Event::Input(piece)) => {
-                    self.crews.get(&0).into_iter().for_each(|crew| crew.command(Command::Input(piece.clone())))
-                }
+                Ok(Event::Input(piece)) => self
+                    .crews
+                    .get(&0)
+                    .into_iter()
+                    .for_each(|crew| crew.command(Command::Input(piece.clone()))),
                 Ok(Event::Printed) => self.printed = true,
                 Err(_) => next.into_iter().for_each(|(timer, _)| self.on_timer(timer)),
             }
@@ -171,14 +193,22 @@ impl Supervisor {
             (Some(status), _) => status,
             (None, None) => 0,
             (None, Some((status, sentence))) => {
-                self.say(if self.interrupted.is_some() { "" } else { &sentence });
+                self.say(if self.interrupted.is_some() {
+                    ""
+                } else {
+                    &sentence
+                });
                 status
             }
         };
         let _ = self.printer.send(None);
         self.wait(events, |job| job.printed);
         // Only the low byte survives, and MPI_Abort(256) must not look like success.
-        if status != 0 && status & 0xff == 0 { 1 } else { status }
+        if status != 0 && status & 0xff == 0 {
+            1
+        } else {
+            status
+        }
     }
 
     fn launch(&mut self, placed: &Placed, contact: &str) {
@@ -199,7 +229,11 @@ impl Supervisor {
     fn start(&mut self, host: &str, order: Order) -> Result<()> {
         let (number, sender) = (self.crews_started, self.sender.clone());
         let report = move |report| _ = sender.send(Event::Crew(number, report));
-        let ranks = order.tasks.iter().map(|(_, ranks)| ranks.len() as u32).sum();
+        let ranks = order
+            .tasks
+            .iter()
+            .map(|(_, ranks)| ranks.len() as u32)
+            .sum();
         if order.input == Input::Forwarded {
             let ((credit, credits), sender) = (mpsc::channel(), self.sender.clone());
             background(move || read_input(&credits, &sender))?;
@@ -211,7 +245,15 @@ impl Supervisor {
         };
         self.set_timer(Timer::Notice, self.plan.config.settings().stall_notice);
         self.set_timer(Timer::Connect, self.plan.config.settings().timeout);
-        self.crews.insert(number, Member { host: host.into(), ranks, handle, started: false });
+        self.crews.insert(
+            number,
+            Member {
+                host: host.into(),
+                ranks,
+                handle,
+                started: false,
+            },
+        );
         self.crews_started += 1;
         self.connecting += 1;
         Ok(())
@@ -221,12 +263,24 @@ impl Supervisor {
         match event {
             Ok(HubEvent::Message(message)) => self.say(&message),
             Ok(HubEvent::Output { to_stdout, text }) => {
-                let _ = self.printer.send(Some((if to_stdout { Stream::Output } else { Stream::Error }, text.into())));
+                let _ = self.printer.send(Some((
+                    if to_stdout {
+                        Stream::Output
+                    } else {
+                        Stream::Error
+                    },
+                    text.into(),
+                )));
             }
             // Ranks that die of a signal which the user sent are no news.
-            Ok(HubEvent::End { status, message }) => {
-                self.end(status, if self.interrupted.is_some() { "" } else { &message })
-            }
+            Ok(HubEvent::End { status, message }) => self.end(
+                status,
+                if self.interrupted.is_some() {
+                    ""
+                } else {
+                    &message
+                },
+            ),
             Ok(HubEvent::Spawn { id, request }) => {
                 if let Err(error) = self.spawn(id, &request) {
                     self.hub.spawn_failed(id, &format!("{error:#}"));
@@ -247,15 +301,22 @@ impl Supervisor {
         );
         let before = self.plan.load.clone();
         let placed = self.plan.spawn(request)?;
-        let contact = self.hub.spawned(id, placed.layout.clone()).inspect_err(|_| self.plan.load = before)?;
+        let contact = self
+            .hub
+            .spawned(id, placed.layout.clone())
+            .inspect_err(|_| self.plan.load = before)?;
         self.launch(&placed, &contact);
         Ok(())
     }
 
     fn on_report(&mut self, number: usize, report: Report) {
-        let Some(crew) = self.crews.get_mut(&number) else { return };
+        let Some(crew) = self.crews.get_mut(&number) else {
+            return;
+        };
         let host = crew.host.clone();
-        if matches!(report, Report::Started | Report::Done) && !std::mem::replace(&mut crew.started, true) {
+        if matches!(report, Report::Started | Report::Done)
+            && !std::mem::replace(&mut crew.started, true)
+        {
             self.connecting -= 1;
         }
         match report {
@@ -263,21 +324,26 @@ impl Supervisor {
             Report::Started => {}
             Report::InputTaken => self.allow_input(),
             Report::Failed { rank, exit } => {
-                let failure =
-                    exit.failure().map(|status| (status, format!("rank {rank} on {host} {}", describe(exit))));
+                let failure = exit
+                    .failure()
+                    .map(|status| (status, format!("rank {rank} on {host} {}", describe(exit))));
                 self.first_failure = self.first_failure.take().or(failure);
             }
             Report::Trouble { status, message } if message.is_empty() => self.end(status, ""),
             Report::Trouble { status, message } => self.end(status, &format!("{host}: {message}")),
-            Report::Done => {
-                self.crews.remove(&number).into_iter().for_each(|crew| self.plan.load.release(&host, crew.ranks))
-            }
+            Report::Done => self
+                .crews
+                .remove(&number)
+                .into_iter()
+                .for_each(|crew| self.plan.load.release(&host, crew.ranks)),
         }
         self.start_queued();
     }
 
     fn allow_input(&self) {
-        self.input_credit.iter().for_each(|credit| _ = credit.send(()));
+        self.input_credit
+            .iter()
+            .for_each(|credit| _ = credit.send(()));
     }
 
     fn on_signal(&mut self, signal: Signal) {
@@ -288,7 +354,10 @@ impl Supervisor {
                 Signal::SIGCONT => _ = self.timers.remove(&Timer::Suspend),
                 _ => {}
             }
-        } else if self.interrupted.replace(signal).is_some() || self.connecting > 0 || self.crews.is_empty() {
+        } else if self.interrupted.replace(signal).is_some()
+            || self.connecting > 0
+            || self.crews.is_empty()
+        {
             // The user insists, or the job has not all started, or only a stalled reader is left.
             self.on_timer(Timer::Force);
         } else {
@@ -305,12 +374,22 @@ impl Supervisor {
             Timer::Notice => self.name_the_slow(),
             Timer::Connect => {
                 if let Some(crew) = self.crews.values().find(|crew| crew.is_silent()) {
-                    self.end(1, &format!("{}: the launch agent did not answer in time (--node-timeout)", crew.host));
+                    self.end(
+                        1,
+                        &format!(
+                            "{}: the launch agent did not answer in time (--node-timeout)",
+                            crew.host
+                        ),
+                    );
                 }
             }
             Timer::Force => self.end(128 + self.interrupted.map_or(0, |signal| signal as i32), ""),
             // Output is not thrown away for being read slowly, unless we were told to stop.
-            Timer::Abandon if console::is_busy() && self.interrupted.is_none() && self.verdict != Some(TIMED_OUT) => {
+            Timer::Abandon
+                if console::is_busy()
+                    && self.interrupted.is_none()
+                    && self.verdict != Some(TIMED_OUT) =>
+            {
                 self.set_timer(Timer::Abandon, PATIENCE);
             }
             Timer::Abandon => {
@@ -325,25 +404,46 @@ impl Supervisor {
 
     /// The hub speaks up only for ranks that are waited for, and cannot know how far a host has come.
     fn name_the_slow(&self) {
-        let mut slow = self.crews.values().filter(|crew| !crew.started && matches!(crew.handle, Handle::Remote(_)));
-        let Some(first) = slow.next().filter(|_| self.verdict.is_none()) else { return };
+        let mut slow = self
+            .crews
+            .values()
+            .filter(|crew| !crew.started && matches!(crew.handle, Handle::Remote(_)));
+        let Some(first) = slow.next().filter(|_| self.verdict.is_none()) else {
+            return;
+        };
         let cause = match first.is_silent() {
             true => "its launch agent has not answered",
-            false => "it has not connected back to this machine; check the firewall, --interfaces and --ports",
+            false => {
+                "it has not connected back to this machine; check the firewall, --interfaces and --ports"
+            }
         };
         let others = match slow.count() {
             0 => String::new(),
             count => format!(" (and {count} more)"),
         };
-        self.say(&format!("still waiting for {}{others}: {cause}", first.host));
+        self.say(&format!(
+            "still waiting for {}{others}: {cause}",
+            first.host
+        ));
     }
 
     fn show_progress(&mut self) {
-        let Some(slowest) = self.crews.values().find(|crew| !crew.started).filter(|_| self.verdict.is_none()) else {
+        let Some(slowest) = self
+            .crews
+            .values()
+            .find(|crew| !crew.started)
+            .filter(|_| self.verdict.is_none())
+        else {
             return console::erase_progress();
         };
-        let (ready, all) = (self.crews_started - self.connecting, self.crews_started + self.queue.len());
-        console::show_progress(&format!("rollcall: {ready} of {all} hosts have started; waiting for {}", slowest.host));
+        let (ready, all) = (
+            self.crews_started - self.connecting,
+            self.crews_started + self.queue.len(),
+        );
+        console::show_progress(&format!(
+            "rollcall: {ready} of {all} hosts have started; waiting for {}",
+            slowest.host
+        ));
         self.set_timer(Timer::Progress, Duration::from_millis(250));
     }
 
@@ -372,12 +472,17 @@ impl Supervisor {
     }
 
     fn tell_all(&self, command: &Command) {
-        self.crews.values().for_each(|crew| crew.command(command.clone()));
+        self.crews
+            .values()
+            .for_each(|crew| crew.command(command.clone()));
     }
 
     fn say(&self, message: &str) {
         if !message.is_empty() {
-            let _ = self.printer.send(Some((Stream::Error, format!("rollcall: {message}\n").into())));
+            let _ = self.printer.send(Some((
+                Stream::Error,
+                format!("rollcall: {message}\n").into(),
+            )));
         }
     }
 
@@ -398,7 +503,9 @@ fn describe(exit: Exit) -> String {
 
 fn serve(hub: &Hub, events: &Sender<Event>) {
     loop {
-        let Some(event) = hub.next_event(None).transpose() else { continue };
+        let Some(event) = hub.next_event(None).transpose() else {
+            continue;
+        };
         let last = matches!(event, Ok(HubEvent::Finished) | Err(_));
         if events.send(Event::Hub(event)).is_err() || last {
             return;
@@ -407,7 +514,10 @@ fn serve(hub: &Hub, events: &Sender<Event>) {
 }
 
 fn print(texts: &Receiver<Option<(Stream, Vec<u8>)>>, events: &Sender<Event>) {
-    texts.iter().map_while(|text| text).for_each(|(stream, text)| _ = console::write(stream, &[&text]));
+    texts
+        .iter()
+        .map_while(|text| text)
+        .for_each(|(stream, text)| _ = console::write(stream, &[&text]));
     console::erase_progress();
     let _ = events.send(Event::Printed);
 }
@@ -420,7 +530,9 @@ fn read_input(credits: &Receiver<()>, events: &Sender<Event>) {
             match std::io::stdin().read(&mut buffer) {
                 Ok(length) => break length,
                 // A terminal refuses while we are in the background, and nothing says when that ends.
-                Err(error) if error.kind() == ErrorKind::WouldBlock || std::io::stdin().is_terminal() => {
+                Err(error)
+                    if error.kind() == ErrorKind::WouldBlock || std::io::stdin().is_terminal() =>
+                {
                     std::thread::sleep(Duration::from_millis(100));
                 }
                 Err(_) => break 0,

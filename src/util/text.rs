@@ -45,7 +45,11 @@ pub fn ranges(numbers: impl IntoIterator<Item = u32>) -> String {
 
 /// Items separated by commas.
 pub fn commas<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(",")
+    items
+        .into_iter()
+        .map(|item| item.to_string())
+        .collect::<Vec<_>>()
+        .join(",")
 }
 
 #[cfg(test)]

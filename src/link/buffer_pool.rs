@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use crate::job::error::Result;
-use crate::job::limits;
-use crate::job::time::Time;
+use crate::error::Result;
+use crate::limits;
+use crate::util::time::Time;
 
 /// The allocator keeps smaller ones by itself.
 const LARGE: usize = 128 << 10;
@@ -19,7 +19,7 @@ type Stack = Mutex<Vec<Vec<u8>>>;
 
 /// The buffers that have come back.
 #[derive(Debug, Default)]
-pub struct Spares {
+pub struct BufferPool {
     stack: Option<Arc<Stack>>,
     expires: Option<Time>,
 }
@@ -27,13 +27,19 @@ pub struct Spares {
 /// Any thread may drop it, also after its lender has gone.
 struct Loan(Vec<u8>, Weak<Stack>);
 
-impl Spares {
+impl BufferPool {
     /// An empty buffer with room for `length` bytes.
     pub fn take(&self, length: usize) -> Result<Vec<u8>> {
         // A little slack lets messages of nearly one size share buffers. More would be memory that no quota counts.
         let slack = if length < LARGE { 0 } else { length / 16 };
-        let spare = self.stack.as_ref().filter(|_| slack > 0).and_then(|stack| stack.lock().ok()?.pop());
-        if let Some(spare) = spare.filter(|spare| (length..=length + 2 * slack).contains(&spare.capacity())) {
+        let spare = self
+            .stack
+            .as_ref()
+            .filter(|_| slack > 0)
+            .and_then(|stack| stack.lock().ok()?.pop());
+        if let Some(spare) =
+            spare.filter(|spare| (length..=length + 2 * slack).contains(&spare.capacity()))
+        {
             return Ok(spare);
         }
         let mut buffer = Vec::new();
@@ -44,7 +50,10 @@ impl Spares {
     pub fn lend(&mut self, buffer: Vec<u8>) -> Bytes {
         match buffer.len() {
             ..LARGE => buffer.into(),
-            _ => Bytes::from_owner(Loan(buffer, Arc::downgrade(self.stack.get_or_insert_default()))),
+            _ => Bytes::from_owner(Loan(
+                buffer,
+                Arc::downgrade(self.stack.get_or_insert_default()),
+            )),
         }
     }
 
@@ -54,7 +63,7 @@ impl Spares {
         }
     }
 
-    pub(super) fn deadline(&self) -> Option<Time> {
+    pub(super) fn poll_timeout(&self) -> Option<Time> {
         self.expires
     }
 }
@@ -69,7 +78,12 @@ impl Drop for Loan {
     fn drop(&mut self) {
         if let Some(stack) = self.1.upgrade()
             && let Ok(mut stack) = stack.lock()
-            && stack.iter().chain([&self.0]).map(Vec::capacity).sum::<usize>() <= MOST_BYTES
+            && stack
+                .iter()
+                .chain([&self.0])
+                .map(Vec::capacity)
+                .sum::<usize>()
+                <= MOST_BYTES
         {
             self.0.clear();
             stack.push(std::mem::take(&mut self.0));
@@ -81,34 +95,44 @@ impl Drop for Loan {
 mod tests {
     use super::*;
 
-    fn held(spares: &Spares) -> usize {
-        spares.stack.iter().map(|stack| stack.lock().unwrap().iter().map(Vec::capacity).sum::<usize>()).sum()
+    fn held(pool: &BufferPool) -> usize {
+        pool.stack
+            .iter()
+            .map(|stack| {
+                stack
+                    .lock()
+                    .unwrap()
+                    .iter()
+                    .map(Vec::capacity)
+                    .sum::<usize>()
+            })
+            .sum()
     }
 
     #[test]
     fn a_buffer_comes_back_empty_once_nobody_reads_it() {
-        let mut spares = Spares::default();
-        let mut buffer = spares.take(LARGE).unwrap();
+        let mut pool = BufferPool::default();
+        let mut buffer = pool.take(LARGE).unwrap();
         buffer.resize(LARGE, 7);
-        let bytes = spares.lend(buffer);
+        let bytes = pool.lend(buffer);
         let (address, tail) = (bytes.as_ptr(), bytes.slice(5..));
         drop(bytes);
-        assert_eq!(held(&spares), 0);
+        assert_eq!(held(&pool), 0);
         drop(tail);
-        let again = spares.take(LARGE + 20).unwrap();
+        let again = pool.take(LARGE + 20).unwrap();
         assert_eq!((again.as_ptr(), again.len()), (address, 0));
     }
 
     #[test]
     fn what_is_kept_is_bounded_in_size_and_time() {
-        let mut spares = Spares::default();
-        drop([(); 3].map(|()| spares.lend(vec![0; MOST_BYTES / 2])));
-        assert_eq!(held(&spares), MOST_BYTES);
-        assert!(spares.take(LARGE).unwrap().capacity() < 2 * LARGE);
-        let late = spares.lend(vec![0; LARGE]);
-        spares.advance(Time::ZERO);
-        spares.advance(spares.deadline().unwrap());
+        let mut pool = BufferPool::default();
+        drop([(); 3].map(|()| pool.lend(vec![0; MOST_BYTES / 2])));
+        assert_eq!(held(&pool), MOST_BYTES);
+        assert!(pool.take(LARGE).unwrap().capacity() < 2 * LARGE);
+        let late = pool.lend(vec![0; LARGE]);
+        pool.advance(Time::ZERO);
+        pool.advance(pool.poll_timeout().unwrap());
         drop(late);
-        assert_eq!((held(&spares), spares.deadline()), (0, None));
+        assert_eq!((held(&pool), pool.poll_timeout()), (0, None));
     }
 }

@@ -12,14 +12,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::error::Result;
-use super::participants::Participants;
-use super::world::Namespace;
-use super::{NamespaceId, Process, Rank};
+use crate::error::Result;
+use crate::job::participants::Participants;
+use crate::job::world::Namespace;
+use crate::job::{NamespaceId, Process, Rank};
 
 /// Names a call until it is answered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Ticket {
+pub struct RequestId {
     /// The client that made it.
     pub client: u64,
     /// The client's own name for it.
@@ -32,7 +32,7 @@ pub enum Call {
     /// The rank begins to use the service.
     Join(Rank),
     /// Adds or overwrites the rank's own keys.
-    Commit(Vec<(Scope, Entry)>),
+    Commit(Vec<(Scope, KeyValue)>),
     /// Waits for a set of ranks.
     Fence(Fence),
     /// Reads a key.
@@ -40,7 +40,7 @@ pub enum Call {
     /// Something that the hub answers.
     Ask(Question),
     /// Raises an event.
-    Notify(Notice),
+    Notify(Notification),
     /// Asks for events with these codes, or with any code if there are none.
     Subscribe(Vec<i32>),
     /// Stops asking for these; `None` stands for any code.
@@ -74,7 +74,7 @@ pub enum Answer {
         /// The owner's version that they are current to.
         version: u64,
         /// Keys and values.
-        entries: Vec<Entry>,
+        entries: Vec<KeyValue>,
     },
     /// The published names that were found.
     Names(Vec<Name>),
@@ -87,7 +87,7 @@ pub type Reply = Result<Answer>;
 
 /// A key and its value.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Entry {
+pub struct KeyValue {
     /// Any bytes.
     pub key: Bytes,
     /// Never decoded on its way between nodes.
@@ -123,6 +123,10 @@ pub struct Fence {
 pub enum Operation {
     /// A fence or barrier of any protocol.
     Plain,
+    /// The participants' namespaces become connected, so that a failure in one ends the others.
+    Connect,
+    /// Undoes one [`Self::Connect`].
+    Disconnect,
     /// Another collective, by its command and the name that the caller gave it.
     Named(&'static str, Bytes),
 }
@@ -184,9 +188,12 @@ pub enum Question {
     /// Publishes names. With `once`, the first lookup removes each.
     Publish {
         /// Names and values.
-        entries: Vec<Entry>,
+        entries: Vec<KeyValue>,
         /// Whether they can be read only once.
         once: bool,
+        /// Whether the caller will now look up another rank's name in return. Callers that publish
+        /// the same name then take turns, so that each reads the name that was meant for it.
+        exchange: bool,
     },
     /// Looks names up.
     Lookup(Vec<Bytes>, Wait),
@@ -204,7 +211,7 @@ pub struct Name {
     /// The namespace name and rank of its publisher.
     pub publisher: (String, Rank),
     /// The name and its value.
-    pub entry: Entry,
+    pub entry: KeyValue,
 }
 
 /// A request to start more ranks.
@@ -214,6 +221,10 @@ pub struct Spawn {
     pub programs: Vec<Program>,
     /// Keys that the new ranks can read over PMI.
     pub preset: Vec<(Bytes, Bytes)>,
+    /// Whether this is `MPI_Comm_spawn`, whose caller goes on to wait for every new rank to join.
+    pub awaits_children: bool,
+    /// Why no launcher can serve it, such as an info key that we lack. The hub tells the user.
+    pub refusal: Option<String>,
 }
 
 /// One program of a spawn.
@@ -225,8 +236,18 @@ pub struct Program {
     pub environment: Vec<(OsString, OsString)>,
     /// The working directory, if the parent chose one.
     pub directory: Option<OsString>,
-    /// The hosts that it may run on; any, if empty.
+    /// The hosts that it may run on, each as `n1` or with its slots as `n1:2`. Any, if empty.
     pub hosts: Vec<String>,
+    /// A host file that lists the hosts that it may run on.
+    pub hostfile: Option<OsString>,
+    /// Hosts to add to the job's first, in the same form as `hosts`.
+    pub added_hosts: Vec<String>,
+    /// A host file that lists hosts to add.
+    pub added_hostfile: Option<OsString>,
+    /// How its ranks are dealt to hosts, in the words of mpirun's `--map-by`, such as `ppr:1:node`.
+    pub map_by: Option<String>,
+    /// An installation whose `bin` and `lib` go first in `PATH` and `LD_LIBRARY_PATH`.
+    pub prefix: Option<OsString>,
     /// The number of ranks.
     pub ranks: u32,
 }
@@ -236,20 +257,32 @@ impl Program {
     pub fn set_variable(&mut self, assignment: &[u8]) {
         if let Some(equals) = assignment.iter().position(|byte| *byte == b'=') {
             let (name, value) = (&assignment[..equals], &assignment[equals + 1..]);
-            self.environment.push((OsStr::from_bytes(name).into(), OsStr::from_bytes(value).into()));
+            self.environment.push((
+                OsStr::from_bytes(name).into(),
+                OsStr::from_bytes(value).into(),
+            ));
         }
     }
 
     /// Takes the hosts from MPI's `host` info key, such as `n1:2,n2`.
     pub fn set_hosts(&mut self, list: &[u8]) {
-        let name = |host: &str| host.split(':').next().map(str::trim).filter(|name| !name.is_empty()).map(String::from);
-        self.hosts = String::from_utf8_lossy(list).split(',').filter_map(name).collect();
+        let name = |host: &str| {
+            host.split(':')
+                .next()
+                .map(str::trim)
+                .filter(|name| !name.is_empty())
+                .map(String::from)
+        };
+        self.hosts = String::from_utf8_lossy(list)
+            .split(',')
+            .filter_map(name)
+            .collect();
     }
 }
 
 /// An event for the ranks that subscribed to it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Notice {
+pub struct Notification {
     /// A PMIx status.
     pub code: i32,
     /// The namespace name and rank that it comes from.
@@ -259,7 +292,7 @@ pub struct Notice {
     /// Whether ranks that subscribed to any code hear it too.
     pub by_default: bool,
     /// Its attributes.
-    pub details: Vec<Entry>,
+    pub details: Vec<KeyValue>,
 }
 
 /// Text that a rank wants the user to see.

@@ -1,6 +1,6 @@
 //! Fixed bounds on what others can make us hold. `docs/security.md` states them for users.
 
-use super::error::{ErrorKind, Result};
+use crate::error::{ErrorKind, Result};
 
 /// One value, or one message between peers.
 pub const VALUE: usize = 256 << 20;
@@ -36,7 +36,8 @@ pub fn check(what: &str, amount: usize, limit: usize) -> Result<()> {
 /// Reserves a buffer whose size another process chose, without aborting the host if it cannot.
 pub fn reserve(buffer: &mut Vec<u8>, additional: usize) -> Result<()> {
     buffer.try_reserve_exact(additional).map_err(|_| {
-        ErrorKind::Exhausted
-            .because(format!("out of memory for a message of {additional} bytes; raise the memory limit (ulimit -v)"))
+        ErrorKind::Exhausted.because(format!(
+            "out of memory for a message of {additional} bytes; raise the memory limit (ulimit -v)"
+        ))
     })
 }

@@ -6,10 +6,11 @@ use std::collections::{BTreeMap, VecDeque};
 use bytes::Bytes;
 
 use super::Node;
-use crate::job::error::{ErrorKind, Result, invalid};
-use crate::job::time::Time;
-use crate::job::{NodeId, Rank, limits};
+use crate::error::{ErrorKind, Result, invalid};
+use crate::job::{NodeId, Rank};
+use crate::limits;
 use crate::message::ToPeer;
+use crate::util::time::Time;
 
 /// A sender stops once this much is untaken, so one letter of any size always fits.
 const ALLOWANCE: usize = 16 << 20;
@@ -18,7 +19,7 @@ const ENVELOPE: usize = 128;
 
 /// A message from another rank.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Letter {
+pub struct Message {
     /// Its sender.
     pub from: Rank,
     /// The sender's label for it.
@@ -29,7 +30,7 @@ pub struct Letter {
 
 #[derive(Debug, Default)]
 pub struct Mail {
-    inbox: VecDeque<(NodeId, Letter)>,
+    inbox: VecDeque<(NodeId, Message)>,
     inbox_weight: usize,
     /// What each node has yet to take from us, and what we took but have not yet credited.
     untaken: BTreeMap<NodeId, usize>,
@@ -39,15 +40,21 @@ pub struct Mail {
 }
 
 impl Mail {
-    pub fn arrive(&mut self, node: NodeId, letter: Letter, limit: usize) -> Result<()> {
+    pub fn arrive(&mut self, node: NodeId, letter: Message, limit: usize) -> Result<()> {
         self.inbox_weight += letter.data.len() + ENVELOPE;
-        limits::check("bytes of letters that were not received", self.inbox_weight, limit)?;
+        limits::check(
+            "bytes of letters that were not received",
+            self.inbox_weight,
+            limit,
+        )?;
         self.inbox.push_back((node, letter));
         Ok(())
     }
 
     pub fn credit(&mut self, node: NodeId, weight: usize) {
-        self.untaken.entry(node).and_modify(|untaken| *untaken = untaken.saturating_sub(weight));
+        self.untaken
+            .entry(node)
+            .and_modify(|untaken| *untaken = untaken.saturating_sub(weight));
     }
 
     pub fn has_news(&self) -> bool {
@@ -55,40 +62,61 @@ impl Mail {
     }
 
     fn has_room(&self, node: NodeId) -> bool {
-        self.untaken.get(&node).is_none_or(|untaken| *untaken <= ALLOWANCE + ENVELOPE)
+        self.untaken
+            .get(&node)
+            .is_none_or(|untaken| *untaken <= ALLOWANCE + ENVELOPE)
     }
 }
 
 impl Node {
     /// Sends a letter if there is room for it, and returns whether there was.
-    pub fn send_letter(&mut self, from: Rank, to: Rank, tag: u32, data: &[u8], now: Time) -> Result<bool> {
+    pub fn send_message(
+        &mut self,
+        from: Rank,
+        to: Rank,
+        tag: u32,
+        data: &[u8],
+        now: Time,
+    ) -> Result<bool> {
         let namespace = &self.here.namespace;
-        let node = namespace
-            .node_of(to)
-            .ok_or_else(|| invalid(format!("there is no rank {to} among {}", namespace.layout.size())))?;
+        let node = namespace.node_of(to).ok_or_else(|| {
+            invalid(format!(
+                "there is no rank {to} among {}",
+                namespace.layout.size()
+            ))
+        })?;
         limits::check("bytes in a message", data.len(), limits::VALUE)?;
         if self.links.has_forgotten(node) {
-            return Err(
-                ErrorKind::Gone.because(format!("{} has left", self.here.world.describe(namespace.process(to))))
-            );
+            return Err(ErrorKind::Gone.because(format!(
+                "{} has left",
+                self.here.world.describe(namespace.process(to))
+            )));
         }
         self.mail.blocked = (!self.mail.has_room(node)).then_some(node);
         if self.mail.blocked.is_some() {
             return Ok(false);
         }
-        let mut copy = self.links.spares.take(data.len())?;
+        let mut copy = self.links.pool.take(data.len())?;
         copy.extend_from_slice(data);
-        let copy = self.links.spares.lend(copy);
+        let copy = self.links.pool.lend(copy);
         *self.mail.untaken.entry(node).or_default() += data.len() + ENVELOPE;
         match node == self.here.node {
-            true => self.mail.arrive(node, Letter { from, tag, data: copy }, self.settings.memory_limit)?,
-            false => self.tell(node, &ToPeer::Letter { rank: from, tag }, vec![copy], now),
+            true => self.mail.arrive(
+                node,
+                Message {
+                    from,
+                    tag,
+                    data: copy,
+                },
+                self.settings.memory_limit,
+            )?,
+            false => self.tell(node, &ToPeer::Message { rank: from, tag }, vec![copy], now),
         }
         Ok(true)
     }
 
     /// Takes the oldest letter.
-    pub fn next_letter(&mut self, now: Time) -> Option<Letter> {
+    pub fn poll_message(&mut self, now: Time) -> Option<Message> {
         let (node, letter) = self.mail.inbox.pop_front()?;
         let weight = letter.data.len() + ENVELOPE;
         self.mail.inbox_weight -= weight;

@@ -12,7 +12,12 @@ cases! {
 
 fn hello_as_nobody(stack: Stack, wrapper: &str) {
     for launcher in launchers(2, 2) {
-        run(&format!("{AS_NOBODY} {launcher} {wrapper} {}", command(stack, "mpi_hello 4"))).passes().says_nothing();
+        run(&format!(
+            "{AS_NOBODY} {launcher} {wrapper} {}",
+            command(stack, "mpi_hello 4")
+        ))
+        .passes()
+        .says_nothing();
     }
 }
 
@@ -22,12 +27,18 @@ fn as_an_ordinary_user(stack: Stack) {
 
 fn in_a_user_namespace(stack: Stack) {
     // Open MPI believes that it is root there, and would collide with the real root's folder in /tmp.
-    hello_as_nobody(stack, r#"sh -c 'TMPDIR=$(mktemp -d) exec unshare --user --map-root-user "$@"' sh"#);
+    hello_as_nobody(
+        stack,
+        r#"sh -c 'TMPDIR=$(mktemp -d) exec unshare --user --map-root-user "$@"' sh"#,
+    );
 }
 
 fn in_bubblewrap(stack: Stack) {
     // The private /run hides munge.
-    hello_as_nobody(stack, "bwrap --unshare-user --ro-bind / / --dev-bind /dev /dev --tmpfs /tmp --tmpfs /run");
+    hello_as_nobody(
+        stack,
+        "bwrap --unshare-user --ro-bind / / --dev-bind /dev /dev --tmpfs /tmp --tmpfs /run",
+    );
 }
 
 fn with_an_outer_launchers_variables(stack: Stack) {
@@ -39,36 +50,66 @@ fn with_an_outer_launchers_variables(stack: Stack) {
         stale += &format!(" PMIX_SERVER_URI{version}='old.0;tcp4://127.0.0.1:9'");
     }
     for launcher in launchers(2, 2) {
-        run(&format!("{stale} {launcher} {}", command(stack, "mpi_hello 4"))).passes();
+        run(&format!(
+            "{stale} {launcher} {}",
+            command(stack, "mpi_hello 4")
+        ))
+        .passes();
     }
 }
 
 fn inside_a_step(mpirun: &str, stack: Stack) {
-    run(&format!("{SRUN} -n1 -c4 {mpirun} -n 2 {}", command(stack, "mpi_hello 2"))).passes();
+    run(&format!(
+        "{SRUN} -n1 -c4 {mpirun} -n 2 {}",
+        command(stack, "mpi_hello 2")
+    ))
+    .passes();
 }
 
 #[test]
 fn mpirun_inside_a_step() {
-    inside_a_step("mpirun.openmpi --oversubscribe --bind-to none", Stack::OPENMPI);
+    inside_a_step(
+        "mpirun.openmpi --oversubscribe --bind-to none",
+        Stack::OPENMPI,
+    );
     inside_a_step("rollcall run --oversubscribe", Stack::OPENMPI);
 }
 
 #[cfg(feature = "conda-clients")]
 #[test]
 fn newer_mpirun_inside_a_step() {
-    inside_a_step("/opt/rollcall-clients/openmpi5/bin/mpirun --oversubscribe --bind-to none", Stack::OPENMPI5);
-    inside_a_step("/opt/rollcall-clients/mpich5/bin/mpiexec -launcher fork", Stack::MPICH5);
+    inside_a_step(
+        "/opt/rollcall-clients/openmpi5/bin/mpirun --oversubscribe --bind-to none",
+        Stack::OPENMPI5,
+    );
+    inside_a_step(
+        "/opt/rollcall-clients/mpich5/bin/mpiexec -launcher fork",
+        Stack::MPICH5,
+    );
 }
 
 #[test]
 fn a_step_inside_a_step() {
-    let inner = format!("{} --overlap -n4 {}", srun(2, 2), command(Stack::OPENMPI, "mpi_hello 4"));
-    run(&format!("salloc -Q -w n1,n2 -N2 --ntasks-per-node=2 {SRUN} -N1 -n1 --ntasks-per-node=1 {inner}")).passes();
+    let inner = format!(
+        "{} --overlap -n4 {}",
+        srun(2, 2),
+        command(Stack::OPENMPI, "mpi_hello 4")
+    );
+    run(&format!(
+        "salloc -Q -w n1,n2 -N2 --ntasks-per-node=2 {SRUN} -N1 -n1 --ntasks-per-node=1 {inner}"
+    ))
+    .passes();
 }
 
 #[test]
 fn what_enroots_hook_looks_for() {
     let folder = "$(dirname $SLURM_CONF)/spool/$SLURMD_NODENAME/pmix.$SLURM_JOB_ID.$SLURM_STEP_ID";
-    let outcome = run(&format!("{AS_NOBODY} {} sh -c 'test -d {folder} && echo $SLURM_MPI_TYPE'", srun(2, 1)));
-    outcome.exits(0).require(outcome.stdout == "pmix_rollcall\npmix_rollcall\n", "the folder and the type");
+    let outcome = run(&format!(
+        "{AS_NOBODY} {} sh -c 'test -d {folder} && echo $SLURM_MPI_TYPE'",
+        srun(2, 1)
+    ));
+    outcome.exits(0).require(
+        outcome.stdout == "pmix_rollcall\npmix_rollcall\n",
+        "the folder and the type",
+    );
 }

@@ -48,7 +48,10 @@ pub type Result<T> = std::result::Result<T, Error>;
 impl ErrorKind {
     /// An error of this kind.
     pub fn because(self, message: impl Into<String>) -> Error {
-        Error { kind: self, message: message.into() }
+        Error {
+            kind: self,
+            message: message.into(),
+        }
     }
 }
 

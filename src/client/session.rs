@@ -3,14 +3,15 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::call::Call;
-use super::topology::Topology;
-use super::world::{Namespace, World};
-use super::{NodeId, Rank, Rope};
+use crate::client::call::Call;
+use crate::job::world::{Namespace, World};
+use crate::job::{NodeId, Rank};
+use crate::topology::Topology;
+use crate::util::chunks::Chunks;
 
 /// What a node knows about where it is.
 #[derive(Debug)]
-pub struct Surroundings {
+pub struct NodeInfo {
     /// The node.
     pub node: NodeId,
     /// The namespace that it serves.
@@ -18,14 +19,14 @@ pub struct Surroundings {
     /// That namespace, and any other that its ranks have named.
     pub world: World,
     /// The machine.
-    pub host: Host,
+    pub machine: Machine,
     /// The CPUs that each of its ranks was started on, where the launcher has said.
     pub bindings: BTreeMap<Rank, Vec<u32>>,
 }
 
 /// Facts about a machine that only the runtime can find out.
 #[derive(Clone, Debug, Default)]
-pub struct Host {
+pub struct Machine {
     /// The hardware, if hwloc is there.
     pub topology: Option<Topology>,
     /// A file that holds the same.
@@ -42,5 +43,5 @@ pub enum Effect {
     /// The node answers it under this tag.
     Call(u32, Call),
     /// Bytes for the client.
-    Write(Rope),
+    Write(Chunks),
 }

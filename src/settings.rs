@@ -9,7 +9,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::error::{Result, invalid};
+use crate::error::{Result, invalid};
 
 /// The declaration of a setting.
 #[derive(Debug)]
@@ -95,7 +95,9 @@ impl Setting {
     pub fn named(name: &str) -> Option<&'static Self> {
         let fold = |name: &str| name.trim().replace(['_', '-'], "").to_ascii_lowercase();
         let name = fold(name);
-        SETTINGS.iter().find(|setting| fold(setting.name) == name.strip_prefix("rollcall").unwrap_or(&name))
+        SETTINGS
+            .iter()
+            .find(|setting| fold(setting.name) == name.strip_prefix("rollcall").unwrap_or(&name))
     }
 
     /// Its environment variable.
@@ -106,7 +108,14 @@ impl Setting {
     /// Sets it from text. An empty value means the default.
     pub fn apply(&self, settings: &mut Settings, value: &str) -> Result<()> {
         let value = value.trim_start_matches('\u{feff}').trim();
-        (self.apply)(settings, if value.is_empty() { self.default } else { value })
+        (self.apply)(
+            settings,
+            if value.is_empty() {
+                self.default
+            } else {
+                value
+            },
+        )
     }
 }
 
@@ -157,12 +166,22 @@ impl Interfaces {
         for item in text.split([',', ' ', '\t']).filter(|item| !item.is_empty()) {
             avoiding |= item.starts_with('^');
             let item = item.trim_start_matches('^');
-            let pattern = match item.parse().or_else(|_| item.parse::<IpAddr>().map(IpNet::from)) {
+            let pattern = match item
+                .parse()
+                .or_else(|_| item.parse::<IpAddr>().map(IpNet::from))
+            {
                 Ok(subnet) => Pattern::Subnet(subnet),
-                Err(_) if item.contains('/') => return Err(invalid("expected a subnet such as 10.1.0.0/16")),
+                Err(_) if item.contains('/') => {
+                    return Err(invalid("expected a subnet such as 10.1.0.0/16"));
+                }
                 Err(_) => Pattern::Name(item.into()),
             };
-            if avoiding { &mut choice.avoided } else { &mut choice.wanted }.push(pattern);
+            if avoiding {
+                &mut choice.avoided
+            } else {
+                &mut choice.wanted
+            }
+            .push(pattern);
         }
         Ok(choice)
     }
@@ -177,27 +196,52 @@ impl Interfaces {
         let matches = |pattern: &Pattern| match pattern {
             Pattern::Subnet(subnet) => subnet.contains(&address),
             Pattern::Name(pattern) => match pattern.strip_suffix('*') {
-                Some(prefix) => name.to_ascii_lowercase().starts_with(&prefix.to_ascii_lowercase()),
+                Some(prefix) => name
+                    .to_ascii_lowercase()
+                    .starts_with(&prefix.to_ascii_lowercase()),
                 None => name.eq_ignore_ascii_case(pattern),
             },
         };
-        (self.wanted.is_empty() || self.wanted.iter().any(matches)) && !self.avoided.iter().any(matches)
+        (self.wanted.is_empty() || self.wanted.iter().any(matches))
+            && !self.avoided.iter().any(matches)
     }
 }
 
 fn one_of<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T> {
-    let choice = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
+    let choice = choices
+        .iter()
+        .find(|(name, _)| name.eq_ignore_ascii_case(text));
     choice.map(|(_, value)| *value).ok_or_else(|| {
-        invalid(format!("expected one of {}", choices.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ")))
+        invalid(format!(
+            "expected one of {}",
+            choices
+                .iter()
+                .map(|(name, _)| *name)
+                .collect::<Vec<_>>()
+                .join(", ")
+        ))
     })
 }
 
 fn path(text: &str) -> Result<Path> {
-    one_of(text, &[("tcp", Path::Tcp), ("ucx", Path::Ucx), ("relay", Path::Relay)])
+    one_of(
+        text,
+        &[
+            ("tcp", Path::Tcp),
+            ("ucx", Path::Ucx),
+            ("relay", Path::Relay),
+        ],
+    )
 }
 
 fn on_failure(text: &str) -> Result<OnFailure> {
-    one_of(text, &[("abort", OnFailure::Abort), ("continue", OnFailure::Continue)])
+    one_of(
+        text,
+        &[
+            ("abort", OnFailure::Abort),
+            ("continue", OnFailure::Continue),
+        ],
+    )
 }
 
 /// Reads yes or no, in their usual spellings.
@@ -210,14 +254,30 @@ pub fn switch(text: &str) -> Result<bool> {
 fn seconds(text: &str) -> Result<Duration> {
     let number = text.trim_end_matches(['s', 'S']).trim().parse::<f64>().ok();
     let number = number.filter(|number| (0.001..=1e9).contains(number));
-    number.map(Duration::from_secs_f64).ok_or_else(|| invalid("expected a positive number of seconds"))
+    number
+        .map(Duration::from_secs_f64)
+        .ok_or_else(|| invalid("expected a positive number of seconds"))
 }
 
 fn size(text: &str) -> Result<usize> {
-    let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-    let unit = unit.trim().trim_end_matches(['b', 'B']).trim_end_matches(['i', 'I']);
-    let factor = one_of(unit, &[("", 1), ("k", 1 << 10), ("m", 1 << 20), ("g", 1 << 30)]).ok();
-    let size = digits.parse::<usize>().ok().zip(factor).and_then(|(number, factor)| number.checked_mul(factor));
+    let (digits, unit) = text.split_at(
+        text.find(|c: char| !c.is_ascii_digit())
+            .unwrap_or(text.len()),
+    );
+    let unit = unit
+        .trim()
+        .trim_end_matches(['b', 'B'])
+        .trim_end_matches(['i', 'I']);
+    let factor = one_of(
+        unit,
+        &[("", 1), ("k", 1 << 10), ("m", 1 << 20), ("g", 1 << 30)],
+    )
+    .ok();
+    let size = digits
+        .parse::<usize>()
+        .ok()
+        .zip(factor)
+        .and_then(|(number, factor)| number.checked_mul(factor));
     size.ok_or_else(|| invalid("expected a whole number, perhaps with K, M or G"))
 }
 
@@ -229,13 +289,18 @@ fn ports(text: &str) -> Result<Option<RangeInclusive<u16>>> {
     // Root must not take a privileged port on a user's word.
     match (first.trim().parse(), last.trim().parse()) {
         (Ok(first @ 1024..), Ok(last)) if first <= last => Ok(Some(first..=last)),
-        _ => Err(invalid("expected a range within 1024-65535, such as 60001-63000")),
+        _ => Err(invalid(
+            "expected a range within 1024-65535, such as 60001-63000",
+        )),
     }
 }
 
 fn ucx_list(text: &str) -> Result<String> {
     let list: String = text.split_whitespace().collect();
-    match list.chars().all(|c| c.is_ascii_alphanumeric() || "_-.:,^\\".contains(c)) {
+    match list
+        .chars()
+        .all(|c| c.is_ascii_alphanumeric() || "_-.:,^\\".contains(c))
+    {
         true => Ok(list),
         false => Err(invalid("expected names separated by commas")),
     }
@@ -247,7 +312,8 @@ fn file(text: &str) -> Result<Option<PathBuf>> {
 
 fn log_filter(text: &str) -> Result<String> {
     if !text.is_empty() {
-        text.parse::<tracing_subscriber::filter::Targets>().map_err(|error| invalid(error.to_string()))?;
+        text.parse::<tracing_subscriber::filter::Targets>()
+            .map_err(|error| invalid(error.to_string()))?;
     }
     Ok(text.into())
 }
@@ -258,17 +324,35 @@ mod tests {
 
     fn with(name: &str, value: &str) -> Result<Settings> {
         let mut settings = Settings::default();
-        Setting::named(name).unwrap().apply(&mut settings, value).map(|()| settings)
+        Setting::named(name)
+            .unwrap()
+            .apply(&mut settings, value)
+            .map(|()| settings)
     }
 
     #[test]
     fn names_and_values_are_read_as_people_type_them() {
-        assert_eq!(with("ROLLCALL_TRANSPORT", " UCX\r\n").unwrap().transport, Path::Ucx);
+        assert_eq!(
+            with("ROLLCALL_TRANSPORT", " UCX\r\n").unwrap().transport,
+            Path::Ucx
+        );
         assert!(!with("RollcallAllowUCX", "\u{feff}No").unwrap().allow_ucx);
-        assert_eq!(with("collect-budget", "2 MiB").unwrap().collect_budget, 2 << 20);
-        assert_eq!(with("ports", "5000 - 5001").unwrap().ports, Some(5000..=5001));
-        assert_eq!(with("timeout", "1.5s").unwrap().timeout, Duration::from_millis(1500));
-        assert_eq!(with("timeout", "").unwrap().timeout, Duration::from_secs(300));
+        assert_eq!(
+            with("collect-budget", "2 MiB").unwrap().collect_budget,
+            2 << 20
+        );
+        assert_eq!(
+            with("ports", "5000 - 5001").unwrap().ports,
+            Some(5000..=5001)
+        );
+        assert_eq!(
+            with("timeout", "1.5s").unwrap().timeout,
+            Duration::from_millis(1500)
+        );
+        assert_eq!(
+            with("timeout", "").unwrap().timeout,
+            Duration::from_secs(300)
+        );
     }
 
     #[test]
@@ -288,7 +372,10 @@ mod tests {
     #[test]
     fn interfaces_are_chosen_by_name_or_subnet() {
         let allows = |choice, name, address: &str| {
-            with("interfaces", choice).unwrap().interfaces.allows(name, address.parse().unwrap())
+            with("interfaces", choice)
+                .unwrap()
+                .interfaces
+                .allows(name, address.parse().unwrap())
         };
         assert!(allows("ib0,10.1.0.0/16", "eth0", "10.1.2.3"));
         assert!(!allows("ib0,10.1.0.0/16", "eth0", "10.2.2.3"));

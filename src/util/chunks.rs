@@ -8,11 +8,11 @@ use bytes::Bytes;
 const SMALL: usize = 2048;
 
 /// One byte string, held as pieces.
-pub type Rope = Vec<Bytes>;
+pub type Chunks = Vec<Bytes>;
 
-/// The number of bytes in a rope.
-pub fn rope_length(rope: &[Bytes]) -> usize {
-    rope.iter().map(Bytes::len).sum()
+/// The number of bytes in a chunks.
+pub fn total_length(chunks: &[Bytes]) -> usize {
+    chunks.iter().map(Bytes::len).sum()
 }
 
 /// Takes up to `most` bytes off the front of a queue, in the pieces that they come in.
@@ -36,18 +36,22 @@ pub fn fill(buffer: &mut Vec<u8>, length: usize, bytes: &mut &[u8]) -> bool {
     buffer.len() >= length
 }
 
-/// Makes a rope of few pieces.
+/// Makes a chunks of few pieces.
 #[derive(Debug, Default)]
-pub struct RopeBuilder {
-    rope: Rope,
+pub struct ChunksBuilder {
+    chunks: Chunks,
     tail: Vec<u8>,
 }
 
-impl RopeBuilder {
+impl ChunksBuilder {
     /// Appends a copy.
     pub fn copy(&mut self, bytes: &[u8]) {
         // Most messages are short, and then never have to grow.
-        self.tail.reserve(if self.tail.is_empty() { bytes.len().max(64) } else { 0 });
+        self.tail.reserve(if self.tail.is_empty() {
+            bytes.len().max(64)
+        } else {
+            0
+        });
         self.tail.extend_from_slice(bytes);
     }
 
@@ -57,18 +61,18 @@ impl RopeBuilder {
             return self.copy(piece);
         }
         self.seal();
-        self.rope.push(piece.clone());
+        self.chunks.push(piece.clone());
     }
 
     /// Takes all that was appended. No piece of it is empty.
-    pub fn take(&mut self) -> Rope {
+    pub fn take(&mut self) -> Chunks {
         self.seal();
-        std::mem::take(&mut self.rope)
+        std::mem::take(&mut self.chunks)
     }
 
     fn seal(&mut self) {
         if !self.tail.is_empty() {
-            self.rope.push(std::mem::take(&mut self.tail).into());
+            self.chunks.push(std::mem::take(&mut self.tail).into());
         }
     }
 }

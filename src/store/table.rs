@@ -8,10 +8,12 @@ use rustc_hash::FxHashMap;
 
 use super::block::{self, Update};
 use super::record::Record;
-use crate::job::call::{Entry, Scope};
-use crate::job::error::{ErrorKind, Result};
+use crate::client::call::{KeyValue, Scope};
+use crate::error::{ErrorKind, Result};
 use crate::job::participants::Participants;
-use crate::job::{NamespaceId, NodeId, Process, Rope, limits};
+use crate::job::{NamespaceId, NodeId, Process};
+use crate::limits;
+use crate::util::chunks::Chunks;
 
 /// Blocks that nobody reads are opened after this many, so that overwritten values are let go.
 const MOST_UNOPENED: usize = 8;
@@ -22,14 +24,14 @@ const MOST_CURRENT: usize = 32;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum View {
     /// Only our own ranks have this.
-    Near,
+    Local,
     /// This is what travels.
-    Far,
+    Remote,
 }
 
 /// The keys of a node, or those that finished nodes left with the hub.
 #[derive(Debug)]
-pub struct Shelf {
+pub struct KeyTable {
     records: FxHashMap<(Process, View), Record>,
     /// Blocks as they arrived, each with its place in time.
     unopened: BTreeMap<NodeId, Vec<(u64, Bytes)>>,
@@ -46,8 +48,8 @@ pub struct Shelf {
     limit: usize,
 }
 
-impl Shelf {
-    /// An empty shelf that holds at most `limit` bytes.
+impl KeyTable {
+    /// An empty table that holds at most `limit` bytes.
     pub fn new(limit: usize) -> Self {
         Self {
             records: FxHashMap::default(),
@@ -85,14 +87,24 @@ impl Shelf {
 
     /// Stores a commit of one of our ranks. libpmix sends every key each time, so only those that
     /// differ count as changes.
-    pub fn commit(&mut self, owner: Process, entries: Vec<(Scope, Entry)>) -> Result<()> {
-        let mut stored: FxHashMap<Bytes, Entry> = FxHashMap::default();
+    pub fn commit(&mut self, owner: Process, entries: Vec<(Scope, KeyValue)>) -> Result<()> {
+        let mut stored: FxHashMap<Bytes, KeyValue> = FxHashMap::default();
         for (scope, entry) in entries {
             limits::check("bytes in a key", entry.key.len(), 4 * limits::KEY)?;
             limits::check("bytes in a value", entry.value.len(), limits::VALUE + 64)?;
-            for view in [View::Near, View::Far] {
-                let hidden = scope == if view == View::Near { Scope::Remote } else { Scope::Local };
-                if hidden || self.record(owner, view).and_then(|record| record.get(&entry.key)) == Some(&entry) {
+            for view in [View::Local, View::Remote] {
+                let hidden = scope
+                    == if view == View::Local {
+                        Scope::Remote
+                    } else {
+                        Scope::Local
+                    };
+                if hidden
+                    || self
+                        .record(owner, view)
+                        .and_then(|record| record.get(&entry.key))
+                        == Some(&entry)
+                {
                     continue;
                 }
                 // Both views share one copy, which does not keep the whole request alive.
@@ -105,7 +117,7 @@ impl Shelf {
                 self.set(owner, view, self.clock, self.clock, copy).version = self.clock;
             }
         }
-        for view in [View::Near, View::Far] {
+        for view in [View::Local, View::Remote] {
             let record = self.records.entry((owner, view)).or_default();
             if record.version == 0 {
                 self.clock += 1;
@@ -121,11 +133,25 @@ impl Shelf {
     }
 
     /// A block of what these ranks changed after a version. `None` if they changed nothing.
-    pub fn changes(&self, node: NodeId, owners: impl Iterator<Item = Process>, since: u64) -> Option<Rope> {
+    pub fn changes(
+        &self,
+        node: NodeId,
+        owners: impl Iterator<Item = Process>,
+        since: u64,
+    ) -> Option<Chunks> {
         let update = |owner| {
-            let record = self.record(owner, View::Far).filter(|record| record.version > since)?;
-            let changes = record.since(since).map(|(version, entry)| (version, entry.clone())).collect();
-            Some(Update { owner, version: record.version, changes })
+            let record = self
+                .record(owner, View::Remote)
+                .filter(|record| record.version > since)?;
+            let changes = record
+                .since(since)
+                .map(|(version, entry)| (version, entry.clone()))
+                .collect();
+            Some(Update {
+                owner,
+                version: record.version,
+                changes,
+            })
         };
         let updates: Vec<_> = owners.filter_map(update).collect();
         (!updates.is_empty()).then(|| block::encode(node, &updates))
@@ -150,8 +176,14 @@ impl Shelf {
     }
 
     /// Takes all that these ranks changed before they entered a fence.
-    pub fn collected(&mut self, us: NodeId, participants: &Participants, data: Rope) -> Result<()> {
-        data.into_iter().try_for_each(|blocks| self.receive(us, blocks))?;
+    pub fn collected(
+        &mut self,
+        us: NodeId,
+        participants: &Participants,
+        data: Chunks,
+    ) -> Result<()> {
+        data.into_iter()
+            .try_for_each(|blocks| self.receive(us, blocks))?;
         if !self.collected.contains(participants) {
             if self.collected.len() == MOST_CURRENT {
                 self.collected.remove(0);
@@ -184,19 +216,34 @@ impl Shelf {
 
     /// Whether our copy has all that a rank committed before our last fence with it.
     pub fn is_current(&self, owner: Process) -> bool {
-        self.fetched.contains(&owner) || self.collected.iter().any(|participants| participants.contains(owner))
+        self.fetched.contains(&owner)
+            || self
+                .collected
+                .iter()
+                .any(|participants| participants.contains(owner))
     }
 
     /// Merges a node's blocks into our copies.
     pub fn open(&mut self, node: NodeId) -> Result<()> {
         for (arrival, body) in self.unopened.remove(&node).unwrap_or_default() {
             self.bytes -= body.len() + size_of::<Bytes>();
-            for Update { owner, version, changes } in block::decode(&body)? {
-                let known = self.record(owner, View::Far).map_or(0, |record| record.version);
-                for (changed, entry) in changes.into_iter().filter(|(changed, _)| *changed > known) {
-                    self.set(owner, View::Far, changed, arrival, entry);
+            for Update {
+                owner,
+                version,
+                changes,
+            } in block::decode(&body)?
+            {
+                let known = self
+                    .record(owner, View::Remote)
+                    .map_or(0, |record| record.version);
+                for (changed, entry) in changes.into_iter().filter(|(changed, _)| *changed > known)
+                {
+                    self.set(owner, View::Remote, changed, arrival, entry);
                 }
-                self.records.entry((owner, View::Far)).or_default().version = version.max(known);
+                self.records
+                    .entry((owner, View::Remote))
+                    .or_default()
+                    .version = version.max(known);
             }
         }
         self.check_room(self.records.len() * size_of::<Record>())
@@ -207,21 +254,37 @@ impl Shelf {
         while let Some(node) = self.unopened.keys().next().copied() {
             self.open(node)?;
         }
-        Ok(self.owners.get(&(namespace, key.clone())).map(|(_, owner)| *owner))
+        Ok(self
+            .owners
+            .get(&(namespace, key.clone()))
+            .map(|(_, owner)| *owner))
     }
 
-    fn copy(&self, entry: &Entry) -> Result<Entry> {
+    fn copy(&self, entry: &KeyValue) -> Result<KeyValue> {
         self.check_room(entry.key.len() + entry.value.len())?;
         let mut value = Vec::new();
         limits::reserve(&mut value, entry.value.len())?;
         value.extend_from_slice(&entry.value);
-        Ok(Entry { key: Bytes::copy_from_slice(&entry.key), value: value.into() })
+        Ok(KeyValue {
+            key: Bytes::copy_from_slice(&entry.key),
+            value: value.into(),
+        })
     }
 
-    fn set(&mut self, owner: Process, view: View, version: u64, time: u64, entry: Entry) -> &mut Record {
+    fn set(
+        &mut self,
+        owner: Process,
+        view: View,
+        version: u64,
+        time: u64,
+        entry: KeyValue,
+    ) -> &mut Record {
         match self.owners.get_mut(&(owner.namespace, entry.key.clone())) {
             Some(latest) => *latest = (time, owner).max(*latest),
-            None => drop(self.owners.insert((owner.namespace, Bytes::copy_from_slice(&entry.key)), (time, owner))),
+            None => drop(self.owners.insert(
+                (owner.namespace, Bytes::copy_from_slice(&entry.key)),
+                (time, owner),
+            )),
         }
         let record = self.records.entry((owner, view)).or_default();
         self.bytes -= record.bytes;

@@ -1,0 +1,5 @@
+//! Small tools that know nothing of jobs.
+
+pub mod chunks;
+pub mod text;
+pub mod time;
