@@ -152,7 +152,7 @@ impl Job {
 
     fn speak(mut self, is_pmi: bool, pieces: impl IntoIterator<Item = Vec<u8>>) {
         let client = if is_pmi {
-            self.node.pmi_client(0)
+            self.node.pmi_client(rollcall::Rank(0))
         } else {
             self.node.pmix_client(self.now)
         };
@@ -166,7 +166,7 @@ impl Job {
     /// Sends what only a holder of the job's secret could, while both ranks of the node are in a fence.
     fn forge(mut self, input: &[u8], mut send: impl FnMut(&mut Self, Vec<u8>, Duration)) {
         for rank in 0..2 {
-            let client = self.node.pmi_client(rank);
+            let client = self.node.pmi_client(rollcall::Rank(rank));
             self.node.client_received(
                 client,
                 b"cmd=init pmi_version=1\ncmd=put key=k value=v\ncmd=barrier_in\ncmd=get key=k\n",

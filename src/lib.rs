@@ -51,14 +51,15 @@ pub mod launch;
 mod ffi;
 
 pub use client::call::{Program, Spawn};
+pub use client::environment::is_stale_variable;
 pub use error::{Error, ErrorKind, Result};
 pub use hub::{HubEvent, Launch};
 pub use job::hostlist::HostList;
 pub use job::layout::Layout;
 pub use job::world::Namespace;
-pub use job::{Exit, Rank};
+pub use job::{CommandLine, Exit, Rank};
 pub use link::Route;
-pub use node::{Message, NodeEvent, is_stale_variable};
+pub use node::{Message, NodeEvent};
 pub use runtime::{Config, Hub, Node, Peer, PmiClient, RankEnvironment, machine, process};
 pub use settings::{OnFailure, Path, SETTINGS, Setting, Settings};
 pub use topology::Topology;

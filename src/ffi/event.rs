@@ -173,6 +173,7 @@ pub(super) fn from_hub(event: Option<HubEvent>, hub: &Arc<Hub>) -> Result<*mut E
             backing.request = Some((Arc::downgrade(hub), id));
             give(ROLLCALL_EVENT_SPAWN, 0, b"", backing)
         }
+        HubEvent::SpawnEnded { .. } => return Err(none()),
         HubEvent::Finished => give(ROLLCALL_EVENT_FINISHED, 0, b"", backing),
     })
 }

@@ -70,6 +70,14 @@ pub enum HubEvent {
         /// What to start.
         request: Spawn,
     },
+    /// The ranks of one spawn are being killed by their nodes, and the job goes on: they could not all
+    /// start, or one failed after it had disconnected. A [`Self::Message`] has said why.
+    SpawnEnded {
+        /// That of its [`Self::Spawn`].
+        id: u64,
+        /// Counts towards the job's status in place of those ranks' own. 0 if the parent was given an error.
+        status: i32,
+    },
     /// Every node has finished or is lost. This comes last.
     Finished,
 }
@@ -136,6 +144,7 @@ impl Hub {
             layout,
             universe,
             parent: None,
+            host_ids: Vec::new(),
             preset: Vec::new(),
         })?;
         Ok(hub)
@@ -261,6 +270,9 @@ impl Hub {
                 (node, error)
             }
             Event::Lost(node, _) => return self.lose(node, "lost its daemon".into(), now),
+            Event::Unreachable(node, outage) if outage.is_refused => {
+                return self.lose(node, "lost its daemon".into(), now);
+            }
             Event::Unreachable(node, _) => {
                 let seconds = self.settings.timeout.as_secs_f64();
                 return self.lose(

@@ -58,6 +58,7 @@ impl Hub {
             universe: first.universe.max(layout.size()),
             layout: layout.with_programs(&request.sizes)?,
             parent: Some(request.parent.clone()),
+            host_ids: Vec::new(),
             preset: request.preset.clone(),
         };
         let namespace = self.admit(namespace)?;

@@ -107,7 +107,7 @@ impl Hub {
             let plural = if ranks.len() == 1 { "" } else { "s" };
             format!(
                 "rank{plural} {} on {} ({state})",
-                ranges(ranks.iter().copied()),
+                ranges(ranks.iter().map(|rank| rank.0)),
                 self.world.host(*node)
             )
         };

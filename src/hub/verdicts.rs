@@ -156,7 +156,10 @@ impl Hub {
             .ranges()
             .iter()
             .filter(|(_, ranks)| !ranks.is_empty());
-        let bound = |namespace, rank| Process { namespace, rank };
+        let bound = |namespace, rank| Process {
+            namespace,
+            rank: Rank(rank),
+        };
         let mut gone = ranges.flat_map(|(id, ranks)| {
             self.verdicts
                 .gone

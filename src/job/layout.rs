@@ -1,5 +1,6 @@
 //! Which rank runs on which node, and which program it belongs to.
 //!
+//! A layout is arithmetic on plain numbers; a [`Namespace`](super::world::Namespace) speaks of ranks and nodes.
 //! Block, cyclic and plane placements take constant space, however many ranks they hold.
 
 use std::fmt::Write;
@@ -8,7 +9,6 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Result, invalid};
-use crate::job::Rank;
 use crate::job::hostlist::HostList;
 use crate::limits;
 
@@ -18,26 +18,26 @@ pub struct Layout {
     hosts: HostList,
     runs: Vec<Run>,
     /// The first rank of each program.
-    programs: Vec<Rank>,
+    programs: Vec<u32>,
 }
 
 /// Deals `width` ranks to each of `nodes` consecutive nodes, round after round, up to rank `end`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct Run {
-    start: Rank,
-    end: Rank,
+    start: u32,
+    end: u32,
     first_node: u32,
     nodes: u32,
     width: u32,
 }
 
 impl Run {
-    fn node_of(&self, rank: Rank) -> u32 {
+    fn node_of(&self, rank: u32) -> u32 {
         self.first_node + (rank - self.start) / self.width % self.nodes
     }
 
     /// The longest run that matches the placement from rank `start` on.
-    fn matching(placement: &[u32], start: Rank) -> Self {
+    fn matching(placement: &[u32], start: u32) -> Self {
         let rest = &placement[start as usize..];
         let first_node = rest[0];
         let width = rest.iter().take_while(|node| **node == first_node).count();
@@ -139,7 +139,7 @@ impl Layout {
     }
 
     /// The node of a rank, if there is such a rank.
-    pub fn node_of(&self, rank: Rank) -> Option<u32> {
+    pub fn node_of(&self, rank: u32) -> Option<u32> {
         let run = self
             .runs
             .get(self.runs.partition_point(|run| run.end <= rank))?;
@@ -147,7 +147,7 @@ impl Layout {
     }
 
     /// The ranks of a node, ascending.
-    pub fn ranks_on(&self, node: u32) -> impl Iterator<Item = Rank> + '_ {
+    pub fn ranks_on(&self, node: u32) -> impl Iterator<Item = u32> + '_ {
         let runs = self
             .runs
             .iter()
@@ -156,12 +156,12 @@ impl Layout {
             let (width, end) = (u64::from(run.width), u64::from(run.end));
             let first = u64::from(run.start) + u64::from(node - run.first_node) * width;
             let turns = (first..end).step_by(run.nodes as usize * run.width as usize);
-            turns.flat_map(move |turn| turn as Rank..(turn + width).min(end) as Rank)
+            turns.flat_map(move |turn| turn as u32..(turn + width).min(end) as u32)
         })
     }
 
     /// The ranks of every node, in one pass.
-    pub fn ranks_by_node(&self) -> Vec<Vec<Rank>> {
+    pub fn ranks_by_node(&self) -> Vec<Vec<u32>> {
         let mut nodes = vec![Vec::new(); self.hosts.len() as usize];
         for run in &self.runs {
             (run.start..run.end).for_each(|rank| nodes[run.node_of(rank) as usize].push(rank));
@@ -170,7 +170,7 @@ impl Layout {
     }
 
     /// The ranks of each program.
-    pub fn programs(&self) -> impl Iterator<Item = Range<Rank>> + '_ {
+    pub fn programs(&self) -> impl Iterator<Item = Range<u32>> + '_ {
         let ends = self.programs.iter().skip(1).copied().chain([self.size()]);
         self.programs
             .iter()
@@ -179,7 +179,7 @@ impl Layout {
     }
 
     /// The number of the program that a rank runs, and that program's first rank.
-    pub fn program_of(&self, rank: Rank) -> (u32, Rank) {
+    pub fn program_of(&self, rank: u32) -> (u32, u32) {
         let program = self.programs.partition_point(|start| *start <= rank) - 1;
         (program as u32, self.programs[program])
     }

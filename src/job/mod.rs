@@ -6,13 +6,32 @@ pub mod layout;
 pub mod participants;
 pub mod world;
 
+use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 use serde::{Deserialize, Serialize};
 
 /// A process's number within its namespace.
-pub type Rank = u32;
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+pub struct Rank(pub u32);
+
+impl std::fmt::Display for Rank {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
+/// What the ranks of one program were started with. MPI shows it in `MPI_INFO_ENV`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CommandLine {
+    /// The executable, then its arguments.
+    pub words: Vec<OsString>,
+    /// The working directory.
+    pub directory: OsString,
+}
 
 /// A node, numbered across all namespaces of a job. A node serves one namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

@@ -10,11 +10,11 @@ use crate::job::{NamespaceId, Process, Rank};
 
 /// Sorted ranges of ranks that neither touch nor overlap.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Participants(Vec<(NamespaceId, Range<Rank>)>);
+pub struct Participants(Vec<(NamespaceId, Range<u32>)>);
 
 impl Participants {
     /// The union of these ranges.
-    pub fn new(ranges: impl IntoIterator<Item = (NamespaceId, Range<Rank>)>) -> Self {
+    pub fn new(ranges: impl IntoIterator<Item = (NamespaceId, Range<u32>)>) -> Self {
         let mut ranges: Vec<_> = ranges
             .into_iter()
             .filter(|(_, ranks)| !ranks.is_empty())
@@ -41,12 +41,12 @@ impl Participants {
         Self::new(
             processes
                 .into_iter()
-                .map(|p| (p.namespace, p.rank..p.rank.saturating_add(1))),
+                .map(|p| (p.namespace, p.rank.0..p.rank.0.saturating_add(1))),
         )
     }
 
     /// The ranges, in order.
-    pub fn ranges(&self) -> &[(NamespaceId, Range<Rank>)] {
+    pub fn ranges(&self) -> &[(NamespaceId, Range<u32>)] {
         &self.0
     }
 
@@ -55,7 +55,7 @@ impl Participants {
         self.0.iter().flat_map(|(namespace, ranks)| {
             ranks.clone().map(|rank| Process {
                 namespace: *namespace,
-                rank,
+                rank: Rank(rank),
             })
         })
     }
@@ -64,10 +64,10 @@ impl Participants {
     pub fn contains(&self, process: Process) -> bool {
         let index = self
             .0
-            .partition_point(|(id, ranks)| (*id, ranks.end) <= (process.namespace, process.rank));
+            .partition_point(|(id, ranks)| (*id, ranks.end) <= (process.namespace, process.rank.0));
         self.0
             .get(index)
-            .is_some_and(|(id, ranks)| *id == process.namespace && ranks.contains(&process.rank))
+            .is_some_and(|(id, ranks)| *id == process.namespace && ranks.contains(&process.rank.0))
     }
 
     /// The nodes that serve the set, as ascending ranges. A whole namespace takes constant time.
@@ -84,7 +84,9 @@ impl Participants {
             } else if *ranks == (0..size) {
                 nodes.push(namespace.nodes());
             } else {
-                let each = ranks.clone().filter_map(|rank| namespace.node_of(rank));
+                let each = ranks
+                    .clone()
+                    .filter_map(|rank| namespace.node_of(Rank(rank)));
                 nodes.extend(each.map(|node| node.0..node.0 + 1));
             }
         }
@@ -101,7 +103,7 @@ mod tests {
         #![proptest_config(crate::seeded())]
         #[test]
         fn spelling_does_not_matter(pairs in proptest::collection::vec((0..2u32, 0..12u32), 0..30)) {
-            let process = |(namespace, rank)| Process { namespace: NamespaceId(namespace), rank };
+            let process = |(namespace, rank)| Process { namespace: NamespaceId(namespace), rank: Rank(rank) };
             let set = Participants::of(pairs.iter().copied().map(process));
             assert_eq!(set, Participants::of(pairs.iter().rev().chain(&pairs).copied().map(process)));
             for pair in (0..2).flat_map(|namespace| (0..13).map(move |rank| (namespace, rank))) {

@@ -27,6 +27,8 @@ pub struct Namespace {
     pub universe: u32,
     /// The namespace name and rank that spawned it.
     pub parent: Option<(String, Rank)>,
+    /// For each of its nodes, the job's number for that host. Empty if those are 0, 1, 2 and so on.
+    pub host_ids: Vec<u32>,
     /// Keys that a PMI parent left for it.
     pub preset: Vec<(Bytes, Bytes)>,
 }
@@ -42,6 +44,7 @@ impl Namespace {
             layout,
             universe: 0,
             parent: None,
+            host_ids: Vec::new(),
             preset: Vec::new(),
         }
     }
@@ -62,13 +65,15 @@ impl Namespace {
     /// The node of one of its ranks.
     pub fn node_of(&self, rank: Rank) -> Option<NodeId> {
         self.layout
-            .node_of(rank)
+            .node_of(rank.0)
             .map(|index| NodeId(self.first_node.0 + index))
     }
 
     /// The ranks that a node serves.
     pub fn ranks_on(&self, node: NodeId) -> impl Iterator<Item = Rank> + '_ {
-        self.layout.ranks_on(node.0.wrapping_sub(self.first_node.0))
+        self.layout
+            .ranks_on(node.0.wrapping_sub(self.first_node.0))
+            .map(Rank)
     }
 
     /// The name of one of its nodes.
@@ -76,6 +81,11 @@ impl Namespace {
         self.layout
             .hosts()
             .get(node.0.checked_sub(self.first_node.0)?)
+    }
+
+    /// The number by which every namespace of the job knows the host at this place in the layout.
+    pub fn host_id(&self, index: u32) -> u32 {
+        self.host_ids.get(index as usize).copied().unwrap_or(index)
     }
 
     /// Checks a namespace that arrived from another process.

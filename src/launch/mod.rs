@@ -2,3 +2,4 @@
 //! all use this one copy.
 
 pub mod mpi_conf;
+pub mod slurm;

@@ -99,6 +99,8 @@ impl Links {
             .filter(|link| link.instance.is_some() && link.search.is_likeliest(id))
         {
             link.seems_gone = None;
+            link.was_closed = false;
+            link.outage = None;
             link.down_since = link.down_since.map(|_| now);
         }
     }

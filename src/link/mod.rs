@@ -102,12 +102,21 @@ pub enum Event {
     Relay(NodeId, Chunks),
     /// This path to the peer does not work, for this reason.
     Fallback(NodeId, Path, String),
-    /// Hub links only: the other process is evidently gone.
+    /// Hub links only: the other process has closed its end and not called again. The link is dropped.
     Lost(NodeId, String),
-    /// Hub links only: there has been no sign of the other end for the whole timeout.
-    Unreachable(NodeId, String),
+    /// Hub links only: an outage has begun. The link goes on dialing unless its owner forgets the peer.
+    Unreachable(NodeId, Outage),
     /// The peer proved its identity and then broke the protocol or a limit. Its link is dropped.
     Broken(NodeId, Error),
+}
+
+/// Why the other end of a hub link is out of reach. It may be dead, or only cut off.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Outage {
+    /// Its port refuses calls. Otherwise there has been no sign of it for the whole timeout.
+    pub is_refused: bool,
+    /// What became of each address that was dialed.
+    pub attempts: String,
 }
 
 /// What does not change over the life of [`Links`].
@@ -183,6 +192,16 @@ impl Links {
     /// Lets nodes numbered below `nodes` in.
     pub fn admit(&mut self, nodes: u32) {
         self.admitted = nodes;
+    }
+
+    /// Changes how long a silent hub link is waited for.
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.identity.timeout = timeout;
+    }
+
+    /// The outage that [`Event::Unreachable`] announced, for as long as it lasts.
+    pub fn outage(&self, peer: NodeId) -> Option<&Outage> {
+        self.links.get(&peer)?.outage.as_ref()
     }
 
     /// From now on, links try UCX first.

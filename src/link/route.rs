@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::frame::Decoder;
 use super::search::{Route, Search};
 use super::stream::{Incoming, Outgoing, WINDOW};
-use super::{Action, Cause, ConnectionId, Event, Links, Timer};
+use super::{Action, Cause, ConnectionId, Event, Links, Outage, Timer};
 use crate::error::Result;
 use crate::job::NodeId;
 use crate::limits;
@@ -50,6 +50,9 @@ pub struct Link {
     pub down_since: Option<Time>,
     /// Why the other end of a hub link seems to be gone.
     pub seems_gone: Option<Cause>,
+    /// Whether that end closed a connection, which no firewall does in its name.
+    pub was_closed: bool,
+    pub outage: Option<Outage>,
     relay_decoder: Decoder,
     relaying_since: Option<Time>,
     relay_noticed: bool,
@@ -223,7 +226,10 @@ impl Links {
         }
         tracing::debug!(peer = peer.0, path = %new.path, "link is up");
         link.epoch = link.epoch.max(new.epoch);
-        (link.down_since, link.seems_gone) = (None, None);
+        link.down_since = None;
+        link.seems_gone = None;
+        link.was_closed = false;
+        link.outage = None;
         link.change_path(now);
         let mut pointless = link.search.cancel();
         pointless.extend(link.direct.replace(new).map(|old| old.connection));
@@ -266,6 +272,7 @@ impl Links {
         } else {
             return;
         }
+        link.was_closed |= link.seems_gone == Some(Cause::Closed);
         if path == Path::Ucx && failed {
             self.events
                 .push_back(Event::Fallback(peer, path, cause.to_string()));
@@ -396,11 +403,18 @@ impl Links {
         if now < verdict_at {
             return Some(verdict_at);
         }
-        self.events.push_back(match &link.seems_gone {
-            Some(_) => Event::Lost(peer, link.search.failures()),
-            None => Event::Unreachable(peer, link.search.failures()),
-        });
-        self.forget(peer);
+        let attempts = link.search.failures();
+        if link.was_closed && link.seems_gone.is_some() {
+            self.events.push_back(Event::Lost(peer, attempts));
+            self.forget(peer);
+        } else if link.outage.is_none() {
+            let outage = Outage {
+                is_refused: link.seems_gone.is_some(),
+                attempts,
+            };
+            link.outage = Some(outage.clone());
+            self.events.push_back(Event::Unreachable(peer, outage));
+        }
         None
     }
 

@@ -48,7 +48,7 @@ pub struct Clients {
     pub direct_answers: VecDeque<(RequestId, Reply)>,
     /// Aborts are answered when the job ends, so that the hub hears of them before any exit.
     pub aborting: Vec<RequestId>,
-    job_data: pmix::JobData,
+    job_data: std::sync::Arc<std::sync::Mutex<pmix::JobData>>,
     half_received: usize,
     last: u64,
 }
@@ -61,7 +61,7 @@ impl Clients {
             actions: VecDeque::new(),
             direct_answers: VecDeque::new(),
             aborting: Vec::new(),
-            job_data: pmix::JobData::new(layout_ranks),
+            job_data: std::sync::Arc::new(std::sync::Mutex::new(pmix::JobData::new(layout_ranks))),
             half_received: 0,
             last: FIRST_CLIENT,
         }
@@ -111,7 +111,9 @@ impl Node {
         {
             self.drop_client(oldest, now);
         }
-        let id = self.clients.add(Protocol::Pmix(Box::default()));
+        let id = self.clients.add(Protocol::Pmix(Box::new(pmix::Session::new(
+            self.clients.job_data.clone(),
+        ))));
         self.clients.strangers.insert(id.0);
         id
     }
@@ -142,9 +144,8 @@ impl Node {
         let result = match &mut client.protocol {
             Protocol::Pmix(session) => {
                 self.clients.half_received -= session.held();
-                let mut context = pmix::Context {
+                let mut context = crate::client::session::Context {
                     here: &self.here,
-                    job_data: &mut self.clients.job_data,
                     effects: &mut effects,
                 };
                 let result = session.receive(bytes, &mut context);
@@ -187,9 +188,8 @@ impl Node {
         let (mut effects, mut result) = (Vec::new(), Ok(()));
         match &mut client.protocol {
             Protocol::Pmix(session) => {
-                let mut context = pmix::Context {
+                let mut context = crate::client::session::Context {
                     here: &self.here,
-                    job_data: &mut self.clients.job_data,
                     effects: &mut effects,
                 };
                 self.clients.half_received -= session.held();
@@ -206,6 +206,7 @@ impl Node {
         for effect in effects {
             match effect {
                 Effect::Call(tag, call) => self.call(RequestId { client, tag }, call, now),
+                Effect::Warn { topic, text } => self.warn(topic, text, now),
                 Effect::Write(bytes) => {
                     let Some(Client { written, .. }) = self.clients.all.get_mut(&client) else {
                         return;

@@ -47,12 +47,12 @@ impl Node {
                 self.here.node.0
             )),
             Event::Lost(_, reason) => self.lose_hub(format!("{} lost its launcher ({reason})", self.name())),
-            Event::Unreachable(_, reason) => self.lose_hub(format!(
+            Event::Unreachable(hub, outage) if outage.is_refused => { self.links.forget(hub); return self.link_event(Event::Lost(hub, outage.attempts), now); }
+Event::Unreachable(hub, crate::link::Outage { attempts: reason, .. }) => { self.links.forget(hub); self.lose_hub(format!(
                 "{} could not reach its launcher for {} s ({reason}); check the firewall, ROLLCALL_INTERFACES and \
                  ROLLCALL_PORTS, or raise ROLLCALL_TIMEOUT",
                 self.name(),
-                self.settings.timeout.as_secs_f64()
-            )),
+                self.settings.timeout.as_secs_f64() )) }
             Event::Broken(peer, error) => {
                 return Err(error.kind.because(format!("the link to {} broke: {error}", self.here.world.host(peer))));
             }
@@ -77,7 +77,7 @@ impl Node {
             ToPeer::Message { rank, tag } => self.mail.arrive(
                 from,
                 super::Message {
-                    from: rank,
+                    from: rank.0,
                     tag,
                     data: payload,
                 },

@@ -21,7 +21,7 @@ const ENVELOPE: usize = 128;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Message {
     /// Its sender.
-    pub from: Rank,
+    pub from: u32,
     /// The sender's label for it.
     pub tag: u32,
     /// Its content.
@@ -104,7 +104,7 @@ impl Node {
             true => self.mail.arrive(
                 node,
                 Message {
-                    from,
+                    from: from.0,
                     tag,
                     data: copy,
                 },

@@ -5,29 +5,28 @@
 
 mod calls;
 mod clients;
-mod environment;
+
 mod messages;
 mod messaging;
 mod notifications;
 mod ranks;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::sync::Arc;
+use std::collections::{BTreeSet, VecDeque};
 
 use bytes::Bytes;
 
 use self::clients::Clients;
-pub use self::environment::is_stale_variable;
+
 use self::messaging::Mail;
 pub use self::messaging::Message;
 use self::notifications::Notifications;
 use self::ranks::Ranks;
 use crate::client::call::{Cleanup, Operation, Reply, RequestId};
-use crate::client::session::{Machine, NodeInfo};
+use crate::client::session::NodeInfo;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fence::{self, FenceId, FenceName, Fences, Waiting};
 use crate::job::participants::Participants;
-use crate::job::world::{Namespace, World};
+
 use crate::job::{NodeId, Process};
 use crate::link::{Action, Endpoints, Identity, Links};
 use crate::message::{Timeline, ToHub, ToPeer, encode};
@@ -107,16 +106,10 @@ impl Node {
         now: Time,
     ) -> Self {
         let node = identity.node;
-        let namespace = Arc::new(Namespace::unknown());
+
         let mut this = Self {
             links: Links::new(identity),
-            here: NodeInfo {
-                node,
-                namespace,
-                world: World::default(),
-                machine: Machine::default(),
-                bindings: BTreeMap::new(),
-            },
+            here: NodeInfo::new(node),
             phase: Phase::Registering,
             ended: None,
             fences: Fences::new(node, fence::TREE_BYTES, settings.collect_budget),

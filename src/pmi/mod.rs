@@ -15,7 +15,7 @@ use crate::client::call::{
     Answer, Call, Collect, Fence, Get, KeyValue, Operation, Owner, Question, Reply, Scope, Spawn,
     Wait,
 };
-use crate::client::session::{Effect, NodeInfo};
+use crate::client::session::{self, Context, Effect, NodeInfo};
 use crate::error::{Error, ErrorKind, Result, invalid};
 use crate::job::Rank;
 use crate::job::participants::Participants;
@@ -58,6 +58,17 @@ pub struct Session {
     rings: u32,
 }
 
+impl session::Session for Session {
+    fn handle_bytes(&mut self, bytes: &[u8], context: &mut Context<'_>) -> Result<()> {
+        self.receive(bytes, context.here, context.effects)
+    }
+
+    fn handle_reply(&mut self, tag: u32, reply: Reply, context: &mut Context<'_>) -> Result<()> {
+        self.answer(tag, reply, context.here, context.effects);
+        Ok(())
+    }
+}
+
 impl Session {
     /// The descriptor is the rank's own, so the client need not say who it is.
     pub fn new(rank: Rank) -> Self {
@@ -80,7 +91,11 @@ impl Session {
         effects: &mut Vec<Effect>,
     ) -> Result<()> {
         while let Some(request) = self.decoder.next(&mut bytes)? {
-            tracing::trace!(rank = self.rank, command = request.command(), "PMI request");
+            tracing::trace!(
+                rank = self.rank.0,
+                command = request.command(),
+                "PMI request"
+            );
             limits::check("unanswered requests", self.pending.len(), limits::PENDING)?;
             if let Err(error) = self.request(&request, here, effects) {
                 send(failed(reply_to(&request), &error), effects);
@@ -118,9 +133,9 @@ impl Session {
                     reply.with(sides[side], value.clone().unwrap_or_default())
                 });
                 let size = here.namespace.layout.size();
-                let Some(neighbour) = [self.rank + size - 1, self.rank + 1]
+                let Some(neighbour) = [self.rank.0 + size - 1, self.rank.0 + 1]
                     .get(step)
-                    .map(|rank| rank % size)
+                    .map(|rank| Rank(rank % size))
                 else {
                     return send(reply, effects);
                 };
@@ -239,7 +254,7 @@ impl Session {
                 let job = job
                     .and_then(|job| here.world.named(&job))
                     .unwrap_or(namespace);
-                if let Some(value) = attribute(&key, here) {
+                if let Some(value) = attribute(&key, self.rank, here) {
                     send(found(reply, Some(value)), effects);
                     return Ok(());
                 }
@@ -321,7 +336,7 @@ impl Session {
     /// Answers the commands that only ask about the job.
     fn describe(&self, command: &str, reply: Message, here: &NodeInfo) -> Result<Message> {
         let namespace = &here.namespace;
-        let program = namespace.layout.program_of(self.rank).0.to_string();
+        let program = namespace.layout.program_of(self.rank.0).0.to_string();
         Ok(match command {
             "get_maxes" => {
                 let maxes = [
@@ -364,7 +379,11 @@ impl Session {
             "NODE" => here.namespace.ranks_on(here.node).collect(),
             _ => members
                 .split(',')
-                .map(|rank| rank.parse().map_err(|_| invalid("a malformed group")))
+                .map(|rank| {
+                    rank.parse()
+                        .map(Rank)
+                        .map_err(|_| invalid("a malformed group"))
+                })
                 .collect::<Result<_>>()?,
         };
         Ok((
@@ -393,14 +412,14 @@ impl Session {
 }
 
 /// The keys that the launcher provides.
-fn attribute(key: &[u8], here: &NodeInfo) -> Option<Bytes> {
+fn attribute(key: &[u8], rank: Rank, here: &NodeInfo) -> Option<Bytes> {
     let namespace = &here.namespace;
     match key {
         // Without a mapping, MPICH finds its neighbours by host name.
         b"PMI_process_mapping" => Some(namespace.layout.process_mapping())
             .filter(|mapping| mapping.len() < LONGEST_VALUE)
             .map(Bytes::from),
-        b"PMI_hwloc_xmlfile" => here.machine.topology_file.clone().map(Bytes::from),
+        b"PMI_hwloc_xmlfile" => here.topology_file(rank).cloned().map(Bytes::from),
         b"universeSize" => Some(namespace.universe.to_string().into()),
         _ => namespace
             .preset

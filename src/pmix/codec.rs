@@ -167,7 +167,7 @@ impl Reader {
     }
 
     pub fn rank(&mut self) -> Result<Rank> {
-        Ok(self.integer(Integer::U32)? as Rank)
+        Ok(Rank(self.integer(Integer::U32)? as u32))
     }
 
     pub fn status(&mut self) -> Result<i32> {
@@ -286,7 +286,7 @@ impl Writer {
     }
 
     pub fn rank(&mut self, rank: Rank) -> &mut Self {
-        self.integer(Integer::U32, rank.into())
+        self.integer(Integer::U32, rank.0.into())
     }
 
     pub fn string(&mut self, string: impl AsRef<[u8]>) -> &mut Self {
@@ -336,7 +336,7 @@ mod tests {
         assert_eq!(reader.item().unwrap().byte(), Ok(3));
         assert_eq!(
             reader.list(Reader::process),
-            Ok(vec![("ab".into(), u32::MAX - 1)])
+            Ok(vec![("ab".into(), Rank(u32::MAX - 1))])
         );
     }
 

@@ -62,6 +62,7 @@ impl JobData {
                     );
                 }
                 for (index, rank) in (0..).zip(ranks).filter(|_| everything || is_ours) {
+                    let rank = Rank(rank);
                     let mut keys = placement_keys(namespace, rank, node, &host);
                     if is_ours {
                         keys.extend(further_keys(namespace, rank, index));
@@ -84,7 +85,7 @@ impl JobData {
     pub fn node_ids(&self, writer: &mut Writer, rank: Rank, here: &NodeInfo) {
         let layout = &here.namespace.layout;
         let Some(own) = layout
-            .node_of(rank)
+            .node_of(rank.0)
             .filter(|_| layout.size() as usize <= self.layout_ranks)
         else {
             return;
@@ -164,13 +165,13 @@ pub fn job_keys(namespace: &Namespace, here: &NodeInfo) -> Vec<Info> {
 
 /// The keys of any rank that follow from the layout.
 pub fn rank_keys(namespace: &Namespace, rank: Rank) -> Vec<Info> {
-    let Some(node) = namespace.layout.node_of(rank) else {
+    let Some(node) = namespace.layout.node_of(rank.0) else {
         return Vec::new();
     };
     let index = namespace
         .layout
         .ranks_on(node)
-        .take_while(|other| *other < rank)
+        .take_while(|other| *other < rank.0)
         .count();
     let mut keys = placement_keys(
         namespace,
@@ -189,7 +190,7 @@ fn parent_key(namespace: &Namespace) -> Option<Info> {
         .map(|(name, rank)| Info::new("pmix.parent", Value::process(name, *rank)))
 }
 
-fn node_keys(node: u32, host: &str, ranks: &[Rank], ours: Option<&NodeInfo>) -> Vec<Info> {
+fn node_keys(node: u32, host: &str, ranks: &[u32], ours: Option<&NodeInfo>) -> Vec<Info> {
     let mut keys = vec![
         string("pmix.hname", host),
         number("pmix.nodeid", U32, node),
@@ -205,7 +206,7 @@ fn node_keys(node: u32, host: &str, ranks: &[Rank], ours: Option<&NodeInfo>) -> 
     let cpus = ours.map(|here| {
         ranks
             .iter()
-            .flat_map(|rank| cpus_of(*rank, here))
+            .flat_map(|rank| cpus_of(Rank(*rank), here))
             .collect::<BTreeSet<_>>()
             .len()
     });
@@ -220,18 +221,18 @@ fn placement_keys(namespace: &Namespace, rank: Rank, node: u32, host: &str) -> V
     vec![
         string("pmix.hname", host),
         number("pmix.nodeid", U32, node),
-        number("pmix.appnum", U32, namespace.layout.program_of(rank).0),
+        number("pmix.appnum", U32, namespace.layout.program_of(rank.0).0),
     ]
 }
 
 fn further_keys(namespace: &Namespace, rank: Rank, index: u32) -> impl Iterator<Item = Info> {
     let keys = [
-        number("pmix.rank", RANK, rank),
-        number("pmix.grank", RANK, rank),
+        number("pmix.rank", RANK, rank.0),
+        number("pmix.grank", RANK, rank.0),
         number(
             "pmix.apprank",
             RANK,
-            rank - namespace.layout.program_of(rank).1,
+            rank.0 - namespace.layout.program_of(rank.0).1,
         ),
         number("pmix.lrank", U16, index),
         number("pmix.nrank", U16, index),

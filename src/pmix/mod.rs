@@ -20,38 +20,29 @@ use self::codec::{Encoding, Reader, Writer};
 pub use self::job_data::JobData;
 use self::replies::Pending;
 pub use self::replies::death_notice;
-use crate::client::call::Call;
-use crate::client::session::{Effect, NodeInfo};
+use crate::client::call::{Call, Notification, Reply};
+use crate::client::session::{self, Context, Effect};
 use crate::error::{ErrorKind, Result, invalid};
 use crate::job::{NamespaceId, Process, Rank};
 use crate::limits;
 use crate::util::chunks::{fill, total_length};
+use std::sync::{Arc, Mutex, PoisonError};
 
-/// The version that we claim. Clients only use it to leave out what an old server lacks.
-pub const SERVER_VERSION: &str = "5.0.8";
 /// The ranks that stand for no rank in particular, for all, and for those of this node.
-const UNDEFINED: Rank = u32::MAX;
-const WILDCARD: Rank = u32::MAX - 1;
-const LOCAL_NODE: Rank = u32::MAX - 2;
+const UNDEFINED: Rank = Rank(u32::MAX);
+const WILDCARD: Rank = Rank(u32::MAX - 1);
+const LOCAL_NODE: Rank = Rank(u32::MAX - 2);
 
 const HEADER: usize = 16;
 /// libpmix 6 sends its whole command line.
 const LONGEST_HELLO: usize = 4 << 20;
 const HELLO_TAG: u32 = u32::MAX;
 
-/// What a session works with while it handles one message.
-pub struct Context<'a> {
-    /// The node's knowledge.
-    pub here: &'a NodeInfo,
-    /// Shared by all its sessions.
-    pub job_data: &'a mut JobData,
-    /// Where calls and replies go.
-    pub effects: &'a mut Vec<Effect>,
-}
-
 /// One client's connection.
 #[derive(Debug)]
 pub struct Session {
+    /// Shared by all sessions of the node.
+    job_data: Arc<Mutex<JobData>>,
     header: Vec<u8>,
     body: Vec<u8>,
     /// Known once the client has said hello.
@@ -70,9 +61,36 @@ pub struct Session {
     groups: BTreeMap<String, (Vec<(String, Rank)>, usize)>,
 }
 
-impl Default for Session {
-    fn default() -> Self {
+impl session::Session for Session {
+    fn handle_bytes(&mut self, bytes: &[u8], context: &mut Context<'_>) -> Result<()> {
+        self.receive(bytes, context)
+    }
+
+    fn handle_reply(&mut self, tag: u32, reply: Reply, context: &mut Context<'_>) -> Result<()> {
+        self.answer(tag, reply, context)
+    }
+
+    fn handle_notification(&mut self, notification: &Notification, context: &mut Context<'_>) {
+        self.notification(notification, context.effects);
+    }
+
+    fn held_bytes(&self) -> usize {
+        self.held()
+    }
+
+    fn cached_versions(&self) -> Vec<(Process, u64)> {
+        self.versions
+            .iter()
+            .map(|(owner, version)| (*owner, *version))
+            .collect()
+    }
+}
+
+impl Session {
+    /// A connection that has not said hello yet.
+    pub fn new(job_data: Arc<Mutex<JobData>>) -> Self {
         Self {
+            job_data,
             header: Vec::new(),
             body: Vec::new(),
             rank: None,
@@ -145,7 +163,7 @@ impl Session {
         let mut read = || {
             text(&mut reader)?;
             let credential = reader.rank()?;
-            reader.raw(credential as usize)?;
+            reader.raw(credential.0 as usize)?;
             if reader.byte()? != 0 {
                 return Err(invalid("it is a PMIx tool or launcher, not a rank"));
             }
@@ -214,11 +232,14 @@ impl Session {
         namespace: &crate::job::world::Namespace,
         context: &mut Context<'_>,
     ) -> Bytes {
-        context.job_data.of(
-            namespace,
-            context.here,
-            self.encoding,
-            self.version >= [5, 0, 7],
-        )
+        self.job_data
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .of(
+                namespace,
+                context.here,
+                self.encoding,
+                self.version >= [5, 0, 7],
+            )
     }
 }

@@ -241,7 +241,7 @@ impl Session {
     }
 
     pub(super) fn refuse(&self, tag: u32, error: &Error, effects: &mut Vec<Effect>) {
-        tracing::debug!(rank = self.rank, %error, "refused a PMIx request");
+        tracing::debug!(rank = ?self.rank, %error, "refused a PMIx request");
         self.write(tag, effects, |writer| writer.item().status(status(error)));
     }
 

@@ -95,7 +95,7 @@ impl Session {
     ) -> Attempt<Outcome> {
         let here = context.here;
         let command = reader.item()?.byte()?;
-        tracing::trace!(rank = self.rank, command, "PMIx request");
+        tracing::trace!(rank = ?self.rank, command, "PMIx request");
         if command != 2 {
             limits::check("bytes in a request", reader.rest.len(), limits::HEAD)?;
         }
@@ -105,7 +105,10 @@ impl Session {
                 self.write(tag, context.effects, |writer| {
                     writer.raw(&job_data);
                     if let (Some(rank), [4, 2, _]) = (self.rank, self.version) {
-                        context.job_data.node_ids(writer, rank, here);
+                        self.job_data
+                            .lock()
+                            .unwrap_or_else(std::sync::PoisonError::into_inner)
+                            .node_ids(writer, rank, here);
                     }
                     writer
                 });
@@ -144,14 +147,11 @@ impl Session {
             )),
             10 | 11 => {
                 let members = reader.list(Reader::process)?;
-                let operation = Operation::Named(
-                    if command == 10 {
-                        "connect"
-                    } else {
-                        "disconnect"
-                    },
-                    Bytes::new(),
-                );
+                let operation = if command == 10 {
+                    Operation::Connect
+                } else {
+                    Operation::Disconnect
+                };
                 let call = self.fence(operation, &members, &reader.infos()?, here)?;
                 Ok(Outcome::Call(
                     call,
@@ -262,7 +262,7 @@ impl Session {
     fn members<'a>(&'a self, process: &'a (String, Rank)) -> &'a [(String, Rank)] {
         match (
             self.groups.get(&process.0).map(|(members, _)| members),
-            process.1 as usize,
+            process.1.0 as usize,
         ) {
             (Some(members), rank) if rank < members.len() => &members[rank..=rank],
             (Some(members), _) if process.1 == WILDCARD => members,
@@ -279,9 +279,9 @@ impl Session {
                 LOCAL_NODE => ranges.extend(
                     namespace
                         .ranks_on(here.node)
-                        .map(|rank| (namespace.id, rank..rank + 1)),
+                        .map(|rank| (namespace.id, rank.0..rank.0 + 1)),
                 ),
-                rank => ranges.push((namespace.id, rank..rank + 1)),
+                rank => ranges.push((namespace.id, rank.0..rank.0 + 1)),
             }
             limits::check("ranks in a list", ranges.len(), limits::RANKS as usize)?;
         }
@@ -464,7 +464,7 @@ impl Session {
                 .hosts()
                 .positions(&host)
                 .flat_map(|node| namespace.layout.ranks_on(node));
-            peers.extend(ranks.map(|rank| (&namespace.name, rank)));
+            peers.extend(ranks.map(|rank| (&namespace.name, Rank(rank))));
         }
         self.reply(|writer| {
             writer.list(&peers, |writer, (name, rank)| {

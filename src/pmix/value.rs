@@ -425,7 +425,7 @@ mod tests {
             Value::number(INT, -5),
             Value::number(PID, 9),
             Value::bytes(&[1; 5000]),
-            Value::process("a", 3),
+            Value::process("a", Rank(3)),
             sizes,
         ];
         let value = Value::infos(&inner.map(|value| Info::new("key", value)));

@@ -9,7 +9,6 @@ use std::time::Duration;
 use super::{Config, Hub, PmiClient};
 use crate::error::{ErrorKind, Result};
 use crate::hub::{HubEvent, Launch};
-use crate::job::Rank;
 use crate::job::hostlist::HostList;
 use crate::job::layout::Layout;
 use crate::transport::system;
@@ -22,7 +21,7 @@ pub struct Bootstrap {
 
 impl Bootstrap {
     /// Returns the contact and our rank too.
-    pub fn new(config: &Config) -> Result<(Self, String, Rank)> {
+    pub fn new(config: &Config) -> Result<(Self, String, u32)> {
         // The launcher's name for this node is the one that its own messages use.
         let host = std::env::var_os("PMIX_HOSTNAME").or_else(|| nix::unistd::gethostname().ok());
         let host = host.unwrap_or_default().to_string_lossy().into_owned();

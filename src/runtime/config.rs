@@ -11,6 +11,7 @@ use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::layer::SubscriberExt;
 
 use crate::error::{Result, invalid};
+use crate::job::CommandLine;
 use crate::settings::{SETTINGS, Setting, Settings, switch};
 use crate::util::text::one_line;
 
@@ -26,6 +27,7 @@ pub struct Config {
     pub(super) user: Option<u32>,
     pub(super) hub_address: Option<IpAddr>,
     pub(super) awaits_starts: bool,
+    pub(super) command_lines: BTreeMap<u32, CommandLine>,
 }
 
 impl Config {
@@ -136,6 +138,11 @@ impl Config {
     /// Promises a `rank_started` for every rank, so that ranks are told their neighbours' bindings.
     pub fn await_starts(&mut self) {
         self.awaits_starts = true;
+    }
+
+    /// Says what the ranks of the layout's program number `program` are started with.
+    pub fn set_command_line(&mut self, program: u32, command_line: CommandLine) {
+        self.command_lines.insert(program, command_line);
     }
 
     /// A subscriber for our own events only: the process's is the host's to choose.

@@ -10,6 +10,7 @@ use std::time::Duration;
 use super::driver::Driver;
 use super::server::{self, Server};
 use super::{Config, files, process};
+use crate::client::environment::{self, PmiAccess};
 use crate::error::{Result, invalid};
 use crate::job::world::Namespace;
 use crate::job::{Exit, Rank};
@@ -35,7 +36,7 @@ pub struct RankEnvironment {
 pub struct Node {
     driver: Driver<Server>,
     namespace: Arc<Namespace>,
-    ranks: Vec<Rank>,
+    ranks: Vec<u32>,
     environments: Vec<RankEnvironment>,
     user: Option<u32>,
     directory: Option<PathBuf>,
@@ -52,7 +53,7 @@ impl Node {
         // Without one, MPI libraries make their own.
         let directory =
             files::make_directory(config.user, config.settings().tmpdir.as_deref()).ok();
-        let ranks = namespace.ranks_on(id).collect();
+        let ranks = namespace.ranks_on(id).map(|rank| rank.0).collect();
         let (has_failed, has_finished) = Default::default();
         let mut this = Self {
             driver,
@@ -71,16 +72,25 @@ impl Node {
                 .as_ref()
                 .and_then(|path| path.to_str())
                 .map(String::from);
+            server.node.here.command_lines = config.command_lines.clone();
             if config.awaits_starts {
                 server.node.await_starts();
             }
-            let defaults = c_strings(server.node.default_variables());
+            let defaults = c_strings(environment::default_variables(
+                &server.node.here,
+                config.settings(),
+            ));
             let mut open = || {
                 let port = server.open_pmix(network)?;
-                let environment = |(index, rank): (usize, &Rank)| {
-                    let descriptor = server.open_pmi(*rank, network)?;
-                    let variables =
-                        c_strings(server.node.variables(*rank, index, port, descriptor));
+                let environment = |(index, rank): (usize, &u32)| {
+                    let descriptor = server.open_pmi(Rank(*rank), network)?;
+                    let variables = c_strings(environment::variables(
+                        &server.node.here,
+                        Rank(*rank),
+                        (index, this.ranks.len()),
+                        port,
+                        PmiAccess::Descriptor(descriptor),
+                    ));
                     Ok(RankEnvironment {
                         variables,
                         defaults: defaults.clone(),
@@ -104,13 +114,13 @@ impl Node {
     }
 
     /// Its ranks, ascending.
-    pub fn ranks(&self) -> &[Rank] {
+    pub fn ranks(&self) -> &[u32] {
         &self.ranks
     }
 
     /// What to start a rank with. For one of its ranks this takes no lock and allocates nothing, so
     /// it is safe after `fork`.
-    pub fn environment(&self, rank: Rank) -> Result<&RankEnvironment> {
+    pub fn environment(&self, rank: u32) -> Result<&RankEnvironment> {
         let index = self
             .ranks
             .binary_search(&rank)
@@ -120,15 +130,15 @@ impl Node {
 
     /// Says that a rank's program has begun. Its CPUs are read from `pid`, and our copy of its PMI
     /// descriptor is closed. With `watch`, a pidfd, the node sees the exit by itself; it never reaps.
-    pub fn rank_started(&self, rank: Rank, pid: Option<i32>, watch: Option<OwnedFd>) -> Result<()> {
+    pub fn rank_started(&self, rank: u32, pid: Option<i32>, watch: Option<OwnedFd>) -> Result<()> {
         self.driver
-            .call(|server, network, _| server.rank_started(rank, pid, watch, network))
+            .call(|server, network, _| server.rank_started(Rank(rank), pid, watch, network))
     }
 
     /// Says that a rank's process has ended.
-    pub fn rank_exited(&self, rank: Rank, exit: Exit) -> Result<()> {
+    pub fn rank_exited(&self, rank: u32, exit: Exit) -> Result<()> {
         self.driver
-            .call(|server, network, now| server.rank_exited(rank, exit, network, now))
+            .call(|server, network, now| server.rank_exited(Rank(rank), exit, network, now))
     }
 
     /// Waits for an event. `None` if the time is up, or after [`Self::wake`]. If the node itself

@@ -30,7 +30,7 @@ const ABORT_LIMIT: Duration = Duration::from_secs(2);
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 enum Resumable {
     Fence,
-    Get(Rank, Bytes),
+    Get(u32, Bytes),
 }
 
 #[derive(Default)]
@@ -47,7 +47,7 @@ struct Calls {
 pub struct Peer {
     driver: Driver<Server>,
     namespace: Arc<Namespace>,
-    rank: Rank,
+    rank: u32,
     client: u64,
     calls: Mutex<Calls>,
     timeout: Duration,
@@ -56,11 +56,11 @@ pub struct Peer {
 
 impl Peer {
     /// Joins the job of a hub whose layout puts rank `r` alone on node `r`. Host names may repeat.
-    pub fn join(config: &Config, contact: &str, rank: Rank) -> Result<Self> {
+    pub fn join(config: &Config, contact: &str, rank: u32) -> Result<Self> {
         let driver = server::register(config, contact, rank)?;
         let (namespace, client) = driver.call(|server, _, now| {
             let here = &server.node.here;
-            if !here.namespace.ranks_on(here.node).eq([rank]) {
+            if !here.namespace.ranks_on(here.node).eq([Rank(rank)]) {
                 let error = invalid(format!(
                     "a peer needs a node of its own: the hub's layout must put rank {rank} alone on node {rank}"
                 ));
@@ -78,7 +78,7 @@ impl Peer {
             timeout: config.settings().timeout,
             bootstrap: None,
         };
-        peer.call(Call::Join(rank)).map(|()| peer)
+        peer.call(Call::Join(Rank(rank))).map(|()| peer)
     }
 
     /// Joins with `ROLLCALL_CONTACT` and `ROLLCALL_RANK` if they are set, else through the launcher's
@@ -94,7 +94,7 @@ impl Peer {
     }
 
     /// Our rank.
-    pub fn rank(&self) -> Rank {
+    pub fn rank(&self) -> u32 {
         self.rank
     }
 
@@ -104,8 +104,8 @@ impl Peer {
     }
 
     /// A rank's host.
-    pub fn host(&self, rank: Rank) -> Option<String> {
-        self.namespace.host(self.namespace.node_of(rank)?)
+    pub fn host(&self, rank: u32) -> Option<String> {
+        self.namespace.host(self.namespace.node_of(Rank(rank))?)
     }
 
     /// Sets one of our keys. Others are sure to see it after the next fence.
@@ -138,12 +138,12 @@ impl Peer {
 
     /// Reads a rank's key. It waits for that rank's first put, and then 2 s for this key. After a
     /// timeout, the next call for the same key resumes it.
-    pub fn get(&self, rank: Rank, key: &[u8], timeout: Option<Duration>) -> Result<Bytes> {
+    pub fn get(&self, rank: u32, key: &[u8], timeout: Option<Duration>) -> Result<Bytes> {
         self.namespace
-            .node_of(rank)
+            .node_of(Rank(rank))
             .ok_or_else(|| invalid(format!("there is no rank {rank} among {}", self.size())))?;
         let (owner, key) = (
-            Owner::Process(self.namespace.process(rank)),
+            Owner::Process(self.namespace.process(Rank(rank))),
             checked_key(key)?,
         );
         let get = Get {
@@ -164,12 +164,12 @@ impl Peer {
     }
 
     /// Sends a copy of `data`, once there is room. Nothing was sent if this would block.
-    pub fn send(&self, rank: Rank, tag: u32, data: &[u8], timeout: Option<Duration>) -> Result<()> {
+    pub fn send(&self, rank: u32, tag: u32, data: &[u8], timeout: Option<Duration>) -> Result<()> {
         let attempt = |server: &mut Server, now| {
             self.check(server)?;
             Ok(server
                 .node
-                .send_message(self.rank, rank, tag, data, now)?
+                .send_message(Rank(self.rank), Rank(rank), tag, data, now)?
                 .then_some(()))
         };
         let sent = self
@@ -195,21 +195,21 @@ impl Peer {
     }
 
     /// How a rank is reached, and what was tried.
-    pub fn route(&self, rank: Rank) -> Route {
+    pub fn route(&self, rank: u32) -> Route {
         let route = |node| {
             self.driver
                 .call(|server, _, _| Ok(server.node.links.route(node)))
                 .ok()
         };
         self.namespace
-            .node_of(rank)
+            .node_of(Rank(rank))
             .and_then(route)
             .unwrap_or_default()
     }
 
     /// Dials every address of a rank afresh. The results show in [`Self::route`].
-    pub fn probe(&self, rank: Rank) {
-        if let Some(node) = self.namespace.node_of(rank) {
+    pub fn probe(&self, rank: u32) {
+        if let Some(node) = self.namespace.node_of(Rank(rank)) {
             let _ = self
                 .driver
                 .call(|server, _, now| Ok((server.node.links.probe(node, now), ())));

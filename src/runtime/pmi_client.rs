@@ -5,7 +5,6 @@ use nix::errno::Errno;
 use nix::sys::socket::{MsgFlags, recv, send};
 
 use crate::error::{ErrorKind, Result, invalid};
-use crate::job::Rank;
 use crate::pmi::wire::{Decoder, Dialect, Message};
 use crate::transport::system;
 use crate::util::text::one_line;
@@ -15,7 +14,7 @@ pub struct PmiClient {
     descriptor: i32,
     job: Bytes,
     /// Our rank.
-    pub rank: Rank,
+    pub rank: u32,
     /// The number of ranks.
     pub size: u32,
 }

@@ -141,7 +141,7 @@ impl Server {
             watch(
                 network.sockets.registry(),
                 pidfd.as_raw_fd(),
-                Token(FIRST_RANK + rank as usize),
+                Token(FIRST_RANK + rank.0 as usize),
             )?;
             self.pidfds.insert(rank, pidfd);
         }
@@ -228,7 +228,7 @@ impl Role for Server {
     }
 
     fn ready(&mut self, token: usize, network: &mut Network, now: Time) {
-        let result = match token.checked_sub(FIRST_RANK).map(|rank| rank as Rank) {
+        let result = match token.checked_sub(FIRST_RANK).map(|rank| Rank(rank as u32)) {
             None => self.accept_clients(network, now),
             Some(rank) => self.pidfds.remove(&rank).map_or(Ok(()), |pidfd| {
                 self.rank_exited(rank, process::exit_of(&pidfd), network, now)

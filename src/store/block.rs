@@ -150,7 +150,7 @@ mod tests {
         };
         let owner = Process {
             namespace: NamespaceId(1),
-            rank: 2,
+            rank: crate::job::Rank(2),
         };
         let updates = [Update {
             owner,

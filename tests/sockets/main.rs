@@ -72,7 +72,7 @@ fn printed(hub: &Hub) -> String {
             HubEvent::Output { text: output, .. } => text += &String::from_utf8_lossy(&output),
             HubEvent::End { message, .. } => return text + &message,
             HubEvent::Finished => return text,
-            HubEvent::Spawn { .. } => panic!("nobody spawns"),
+            HubEvent::Spawn { .. } | HubEvent::SpawnEnded { .. } => panic!("nobody spawns"),
         }
     }
 }

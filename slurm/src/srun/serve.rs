@@ -126,7 +126,7 @@ impl Server {
             .next_event(timeout.into_iter().chain(until_kill).min());
         let outcome = event.as_ref().ok().map(Option::is_some);
         match event {
-            Ok(None) => {}
+            Ok(None | Some(HubEvent::SpawnEnded { .. })) => {}
             Ok(Some(HubEvent::Message(text))) => tell(self.host, &text),
             Ok(Some(HubEvent::Output { to_stdout, text })) => print(self.host, to_stdout, &text),
             Ok(Some(HubEvent::End { status, message })) => self.end(status, &message, GRACE),

@@ -3,8 +3,6 @@
 
 use std::time::{Duration, Instant};
 
-use crate::job::Rank;
-
 /// So many leave one by one, which keeps requests and replies prompt.
 const PROMPT: u32 = 8;
 /// A longer pause between two sends ends a burst.
@@ -27,7 +25,7 @@ pub enum Departure {
 /// The sends to one rank since the program last did anything else.
 #[derive(Debug)]
 pub struct Burst {
-    rank: Rank,
+    rank: u32,
     count: u32,
     /// When the last send returned.
     pub last: Instant,
@@ -39,7 +37,7 @@ impl Burst {
     /// Counts a send, which continues `previous` or begins afresh.
     pub fn after(
         previous: Option<Self>,
-        rank: Rank,
+        rank: u32,
         bytes: usize,
         now: Instant,
     ) -> (Self, Departure) {
@@ -80,7 +78,7 @@ mod tests {
     use super::*;
 
     /// What becomes of these sends, each a rank, bytes and microseconds since the last, after a prompt start.
-    fn departures(sends: &[(Rank, usize, u64)]) -> Vec<Departure> {
+    fn departures(sends: &[(u32, usize, u64)]) -> Vec<Departure> {
         let (mut burst, mut now) = (None, Instant::now());
         let all = [(0, 8, 1); PROMPT as usize]
             .iter()

@@ -18,7 +18,6 @@ use self::shared::{Shared, Summons};
 use super::Config;
 use super::engine::Role;
 use crate::error::Result;
-use crate::job::Rank;
 use crate::transport::{Network, system};
 use crate::util::time::Time;
 
@@ -55,7 +54,7 @@ impl<R: Role> Driver<R> {
     /// The same, for work that queues a message to a rank. In a [`Burst`], that is held back for a moment.
     pub fn send<T>(
         &self,
-        rank: Rank,
+        rank: u32,
         bytes: usize,
         work: impl FnOnce(&mut R, Time) -> Result<T>,
     ) -> Result<T> {

@@ -9,7 +9,7 @@ use rollcall::client::call::{
 use rollcall::job::participants::Participants;
 use rollcall::job::{NamespaceId, NodeId, Process};
 use rollcall::node::Phase;
-use rollcall::{ErrorKind, Exit};
+use rollcall::{ErrorKind, Exit, Rank};
 
 use super::{Event, Simulation};
 
@@ -67,13 +67,13 @@ pub struct Ranks {
     pub completed: BTreeMap<usize, (u32, Duration)>,
     /// The fence steps that somebody has left, and so are known not to have ended early.
     checked: BTreeSet<usize>,
-    poll_message: BTreeMap<u32, u32>,
+    next_tag: BTreeMap<u32, u32>,
     pub timeouts: u32,
 }
 
 impl Ranks {
     pub fn new(size: u32) -> Self {
-        let (by_client, launched, completed, checked, poll_message) = Default::default();
+        let (by_client, launched, completed, checked, next_tag) = Default::default();
         Self {
             all: vec![Progress::default(); size as usize],
             by_client,
@@ -103,14 +103,14 @@ impl Ranks {
 
     /// How many letters arrived.
     pub fn letters(&self) -> u32 {
-        self.poll_message.values().sum()
+        self.next_tag.values().sum()
     }
 }
 
 fn process(rank: u32) -> Process {
     Process {
         namespace: NamespaceId(0),
-        rank,
+        rank: Rank(rank),
     }
 }
 
@@ -134,7 +134,7 @@ impl Simulation {
         let answers: Vec<_> = std::iter::from_fn(|| node.poll_reply()).collect();
         let mut any = !answers.is_empty();
         while let Some(letter) = node.poll_message(self.now) {
-            let expected = self.ranks.poll_message.entry(letter.from).or_default();
+            let expected = self.ranks.next_tag.entry(letter.from).or_default();
             assert_eq!(
                 letter.tag, *expected,
                 "a letter of rank {} was lost, doubled or overtaken",
@@ -175,7 +175,7 @@ impl Simulation {
         let (now, id) = (self.now, self.node_of(rank));
         let exit = *self.ranks.all[rank as usize].exit.get_or_insert(exit);
         if let (true, Some(node)) = (self.ranks.launched.contains(&id), self.node(id)) {
-            node.rank_exited(rank, exit, now).unwrap();
+            node.rank_exited(Rank(rank), exit, now).unwrap();
         }
     }
 
@@ -196,7 +196,7 @@ impl Simulation {
             .checked_sub(1)
             .map(|index| self.scenario.script.get(index))
         {
-            None => Call::Join(rank),
+            None => Call::Join(Rank(rank)),
             Some(None) => Call::Finalize,
             Some(Some(Step::Put(bytes))) => Call::Commit(vec![(
                 Scope::Global,
@@ -246,8 +246,8 @@ impl Simulation {
                     .next()
                     .unwrap();
                 let sent = node.send_message(
-                    rank,
-                    to,
+                    Rank(rank),
+                    Rank(to),
                     progress.letters_sent,
                     &value(rank, progress.letters_sent as usize, *bytes),
                     now,

@@ -286,6 +286,7 @@ impl Supervisor {
                     self.hub.spawn_failed(id, &format!("{error:#}"));
                 }
             }
+            Ok(HubEvent::SpawnEnded { .. }) => {}
             Ok(HubEvent::Finished) => self.hub_finished = true,
             Err(error) => {
                 self.end(1, &error.message);

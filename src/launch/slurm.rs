@@ -1,0 +1,1 @@
+//! What Slurm's variables say of an allocation and a step.
