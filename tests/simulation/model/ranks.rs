@@ -80,7 +80,7 @@ impl Ranks {
             launched,
             completed,
             checked,
-            poll_message,
+            next_tag,
             timeouts: 0,
         }
     }
