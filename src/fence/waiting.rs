@@ -28,6 +28,8 @@ pub struct Waiting {
     pub participants: Participants,
     /// The ranks of this node that wait.
     pub entered: Participants,
+    /// Whether the operation is [`Operation::Plain`].
+    pub is_plain: bool,
     /// Whether it is the first plain fence of these ranks, and so part of their start-up.
     pub is_start_up: bool,
     /// Whether it is a read of one rank's first keys, and not a fence.
@@ -284,6 +286,7 @@ impl Fences {
                 name,
                 participants: entries.participants.clone(),
                 entered: Participants::of(entries.current().map(|(rank, _)| rank)),
+                is_plain: entries.is_plain,
                 is_start_up: entries.is_plain && name.generation == 0,
                 is_get: false,
             }),

@@ -138,6 +138,7 @@ impl Hub {
             entered,
             is_start_up,
             is_get,
+            ..
         } = waiting;
         self.verdicts.waits_of.insert((node, name));
         if let Some(wait) = self.verdicts.waits.get_mut(&name) {

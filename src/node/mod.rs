@@ -297,6 +297,7 @@ impl Node {
                         name,
                         participants,
                         entered,
+                        is_plain: false,
                         is_start_up: true,
                         is_get: true,
                     }),

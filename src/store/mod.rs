@@ -115,6 +115,7 @@ pub struct Store {
     ended: BTreeSet<Process>,
     departed: BTreeSet<NodeId>,
     reported: BTreeSet<Process>,
+    has_neighbours: bool,
     timers: Timers<Timer>,
     outputs: VecDeque<Output>,
 }
@@ -133,6 +134,7 @@ impl Store {
             ended: BTreeSet::new(),
             departed: BTreeSet::new(),
             reported: BTreeSet::new(),
+            has_neighbours: true,
             timers: Timers::default(),
             outputs: VecDeque::new(),
         }
@@ -148,6 +150,42 @@ impl Store {
         self.table.commit(owner, entries)?;
         self.review(Source::Process(owner), now)?;
         self.review(Source::Any(owner.namespace), now)
+    }
+
+    /// Makes one of our ranks count as having committed, with no keys if it never has.
+    pub fn mark_committed(&mut self, owner: Process, now: Time) -> Result<()> {
+        if self.table.record(owner, View::Local).is_some() {
+            return Ok(());
+        }
+        self.commit(owner, Vec::new(), now)
+    }
+
+    /// From now on, a get of [`Owner::Neighbour`] does not wait: no rank is left to put the key.
+    pub fn end_neighbour_waits(&mut self, now: Time) -> Result<()> {
+        self.has_neighbours = false;
+        for source in self.parked.keys().copied().collect::<Vec<_>>() {
+            self.review(source, now)?;
+        }
+        Ok(())
+    }
+
+    /// A key of a rank that existed at `version` and has had another value since.
+    pub fn overwritten_key(
+        &mut self,
+        owner: Process,
+        version: u64,
+        world: &World,
+    ) -> Result<Option<Bytes>> {
+        let view = match world.node_of(owner) {
+            None => return Ok(None),
+            Some(node) if node == self.us => View::Local,
+            Some(node) => {
+                self.table.open(node)?;
+                View::Remote
+            }
+        };
+        let record = self.table.record(owner, view);
+        Ok(record.and_then(|record| record.overwritten_since(version).cloned()))
     }
 
     /// Notes that one of our ranks will commit no more, or that it is back.
@@ -446,6 +484,9 @@ impl Store {
         now: Time,
     ) -> Result<Option<Parked>> {
         let (key, wait, view) = match &parked.asker {
+            Asker::Client(_, get) if get.owner == Owner::Neighbour && !self.has_neighbours => {
+                (&get.key, Wait::No, View::Local)
+            }
             Asker::Client(_, get) => (&get.key, get.wait, View::Local),
             Asker::Node(_, fetch) => (&fetch.key, fetch.wait, View::Remote),
         };

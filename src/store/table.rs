@@ -46,6 +46,7 @@ pub struct KeyTable {
     fetched: rustc_hash::FxHashSet<Process>,
     bytes: usize,
     limit: usize,
+    has_overwrites: bool,
 }
 
 impl KeyTable {
@@ -61,6 +62,7 @@ impl KeyTable {
             fetched: Default::default(),
             bytes: 0,
             limit,
+            has_overwrites: false,
         }
     }
 
@@ -85,6 +87,16 @@ impl KeyTable {
         self.check_room(bytes).map(|()| self.bytes += bytes)
     }
 
+    /// The reverse of [`Self::charge`].
+    pub fn release(&mut self, bytes: usize) {
+        self.bytes = self.bytes.saturating_sub(bytes);
+    }
+
+    /// Whether one of our own ranks has ever changed the value of a key.
+    pub fn has_overwrites(&self) -> bool {
+        self.has_overwrites
+    }
+
     /// Stores a commit of one of our ranks. libpmix sends every key each time, so only those that
     /// differ count as changes.
     pub fn commit(&mut self, owner: Process, entries: Vec<(Scope, KeyValue)>) -> Result<()> {
@@ -107,6 +119,9 @@ impl KeyTable {
                 {
                     continue;
                 }
+                self.has_overwrites |= self
+                    .record(owner, view)
+                    .is_some_and(|record| record.get(&entry.key).is_some());
                 // Both views share one copy, which does not keep the whole request alive.
                 let copy = match stored.remove(&entry.key).filter(|copy| *copy == entry) {
                     Some(copy) => copy,
