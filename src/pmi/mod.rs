@@ -207,6 +207,19 @@ impl Session {
                     .with("pmi_subversion", subversion);
                 Call::Join(self.rank)
             }
+            "initack" => {
+                let settings = [
+                    ("size", namespace.layout.size()),
+                    ("rank", self.rank.0),
+                    ("debug", 0),
+                ];
+                send(Message::new(Dialect::One, "initack"), effects);
+                for (name, value) in settings {
+                    let set = Message::new(Dialect::One, "set").with(name, value.to_string());
+                    send(set, effects);
+                }
+                return Ok(());
+            }
             "finalize" => Call::Finalize,
             "abort" => {
                 let status = request.number("exitcode").unwrap_or(1) as i32;
@@ -404,6 +417,7 @@ impl Session {
         limits::check("bytes in a spawn", bytes, limits::VALUE)?;
         spawn::extend(&mut spawn, request)?;
         if request.number("spawnssofar") >= request.number("totspawns") {
+            spawn.awaits_children = !spawn.preset.is_empty();
             return Ok(Some(spawn));
         }
         (self.spawn, self.spawn_bytes) = (spawn, bytes);

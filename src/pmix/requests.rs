@@ -531,15 +531,17 @@ fn publish(reader: &mut Reader) -> Result<Call> {
     reader.item()?.integer(Integer::U32)?;
     let infos = reader.infos()?;
     let once = find(&infos, "pmix.persist").and_then(Value::as_number) == Some(1);
-    let entries = infos
+    let entries: Vec<_> = infos
         .into_iter()
         .filter(|info| !info.key.starts_with(b"pmix."))
         .map(Info::into_entry)
         .collect();
+    let is_handshake = |key: &[u8]| key.ends_with(b":connect") || key.ends_with(b":accept");
+    let exchange = once && entries.iter().any(|entry| is_handshake(&entry.key));
     Ok(Call::Ask(Question::Publish {
         entries,
         once,
-        exchange: false,
+        exchange,
     }))
 }
 

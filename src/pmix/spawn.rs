@@ -12,8 +12,11 @@ use crate::error::{ErrorKind, Result};
 /// Reads the request after its command.
 pub fn decode(reader: &mut Reader) -> Result<Spawn> {
     let for_all = reader.infos()?;
+    let programs = reader.list(|reader| program(reader, &for_all))?;
+    let mut variables = programs.iter().flat_map(|program| &program.environment);
     Ok(Spawn {
-        programs: reader.list(|reader| program(reader, &for_all))?,
+        awaits_children: variables.any(|(name, _)| name == "OMPI_PARENT_PORT"),
+        programs,
         ..Spawn::default()
     })
 }
