@@ -2,10 +2,10 @@
 
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::pointer::c_string;
 use crate::error::{ErrorKind, Result};
+use crate::transport::system::catch_panic;
 
 /// Success.
 pub const ROLLCALL_OK: c_int = 0;
@@ -49,16 +49,8 @@ pub extern "C" fn rollcall_error_message() -> *const c_char {
 
 /// The body of every exported function.
 pub(super) fn guard(body: impl FnOnce() -> Result<()>) -> c_int {
-    let error = match catch_unwind(AssertUnwindSafe(body)) {
-        Ok(Ok(())) => return ROLLCALL_OK,
-        Ok(Err(error)) => error,
-        Err(panic) => {
-            let cause = panic
-                .downcast_ref::<String>()
-                .map(String::as_str)
-                .or(panic.downcast_ref::<&str>().copied());
-            ErrorKind::Internal.because(format!("internal error: {}", cause.unwrap_or("a panic")))
-        }
+    let Err(error) = catch_panic(body) else {
+        return ROLLCALL_OK;
     };
     let _ = MESSAGE.try_with(|message| message.replace(c_string(error.message)));
     match error.kind {
@@ -79,7 +71,10 @@ pub(super) fn guard(body: impl FnOnce() -> Result<()>) -> c_int {
 
 /// The body of every `_free` function.
 pub(super) fn free<T>(object: Option<Box<T>>) {
-    let _ = catch_unwind(AssertUnwindSafe(|| drop(object)));
+    let _ = catch_panic(|| {
+        drop(object);
+        Ok(())
+    });
 }
 
 #[cfg(test)]
@@ -110,6 +105,9 @@ mod tests {
     #[test]
     fn a_panic_becomes_an_error() {
         assert_eq!(guard(|| panic!("a\0b")), ROLLCALL_INTERNAL);
-        assert_eq!(MESSAGE.take().to_str(), Ok("internal error: a b"));
+        assert_eq!(
+            MESSAGE.take().to_str(),
+            Ok("internal error, please report it: a b")
+        );
     }
 }

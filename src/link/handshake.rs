@@ -15,7 +15,7 @@ use crate::job::contact::Secret;
 use crate::util::chunks::fill;
 
 /// Changes whenever nodes of two releases could not understand each other.
-pub const WIRE_VERSION: u16 = 1;
+pub const WIRE_VERSION: u16 = 2;
 const TAG: usize = 32;
 /// Room for a UCX address of a machine with many devices.
 const LONGEST: usize = 16 << 10;

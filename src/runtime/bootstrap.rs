@@ -40,7 +40,7 @@ impl Bootstrap {
                 .find(|name| std::env::var_os(name).is_some())
             {
                 return Err(ErrorKind::Unsupported.because(format!(
-                    "the launcher sets {variable} but no PMI_FD; use rollcall run, srun --mpi=pmix_rollcall or Hydra"
+                    "the launcher sets {variable} but neither PMI_FD nor PMI_PORT; use rollcall run, srun --mpi=pmix_rollcall or Hydra"
                 )));
             }
             let contact = this.start_hub(config, &[host])?;

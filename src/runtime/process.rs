@@ -7,7 +7,7 @@ use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
 
 use crate::job::Exit;
-pub use crate::transport::system::spawn as spawn_thread;
+pub use crate::transport::system::{catch_panic, spawn as spawn_thread};
 
 /// The CPUs that a process may run on, ascending. 0 is this thread.
 pub fn affinity(pid: i32) -> Option<Vec<u32>> {

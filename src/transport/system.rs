@@ -1,6 +1,8 @@
-//! Small dealings with the operating system, made as a guest in somebody else's process.
+//! Errors, threads and panics, handled so that the process that hosts us is never harmed.
 
+use std::any::Any;
 use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread::{Builder, JoinHandle};
 
 use nix::sys::resource::{Resource, getrlimit};
@@ -68,20 +70,47 @@ pub fn spawn<T: Send + 'static>(
 }
 
 /// Does work on a thread of its own, for C libraries that change their thread or start others.
-pub fn aside<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    spawn("rollcall-aside", work)?
-        .join()
-        .map_err(|panic| internal(&*panic))?
+pub fn on_own_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    match spawn("rollcall-load", work)?.join() {
+        Ok(result) => result,
+        Err(panic) => Err(panic_error(&*panic)),
+    }
 }
 
-/// The error that a caught panic becomes.
-pub fn internal(panic: &(dyn std::any::Any + Send)) -> Error {
-    let text = panic
-        .downcast_ref::<&str>()
-        .copied()
-        .or(panic.downcast_ref::<String>().map(String::as_str));
-    ErrorKind::Internal.because(format!(
-        "internal error, please report it: {}",
-        text.unwrap_or("a panic")
-    ))
+/// Runs `work`, and turns a panic in it into an error of kind [`ErrorKind::Internal`].
+///
+/// Whatever `work` was changing may be left half done, so stop using it after such an error.
+pub fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    match catch_unwind(AssertUnwindSafe(work)) {
+        Ok(result) => result,
+        Err(panic) => Err(panic_error(&*panic)),
+    }
+}
+
+#[cold]
+fn panic_error(panic: &(dyn Any + Send)) -> Error {
+    let text = if let Some(text) = panic.downcast_ref::<&str>() {
+        text
+    } else if let Some(text) = panic.downcast_ref::<String>() {
+        text.as_str()
+    } else {
+        "a panic"
+    };
+    ErrorKind::Internal.because(format!("internal error, please report it: {text}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_becomes_an_error_with_its_text() {
+        assert_eq!(catch_panic(|| Ok(7)), Ok(7));
+        let rank = std::hint::black_box(3);
+        let error = catch_panic::<()>(|| panic!("no rank {rank}")).unwrap_err();
+        assert_eq!(error.kind, ErrorKind::Internal);
+        assert!(error.message.ends_with("no rank 3"), "{error}");
+    }
 }

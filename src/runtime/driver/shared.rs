@@ -1,7 +1,6 @@
 //! The engine behind its lock: taking turns to poll, and telling the other threads what came of it.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
@@ -174,13 +173,9 @@ impl<R: Role> Shared<R> {
         let _log = self.log.as_ref().map(tracing::dispatcher::set_default);
         let engine = &mut state.engine;
         let now = engine.now();
-        let outcome = catch_unwind(AssertUnwindSafe(|| work(engine, now))).map_err(|panic| {
-            let error = system::internal(&*panic);
-            // If enough still works, the others hear the true cause before they miss us.
-            let _ = catch_unwind(AssertUnwindSafe(|| {
-                (engine.role.fail(&error, now), engine.settle(now))
-            }));
-            let _ = catch_unwind(AssertUnwindSafe(|| engine.shut_down()));
+        let outcome = system::catch_panic(|| Ok(work(engine, now))).map_err(|error| {
+            let _ = system::catch_panic(|| Ok((engine.role.fail(&error, now), engine.settle(now))));
+            let _ = system::catch_panic(|| Ok((engine.shut_down(), ())));
             let _ = self.waker.write(1);
             state.panic.insert(error).clone()
         });

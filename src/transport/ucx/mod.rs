@@ -64,7 +64,9 @@ impl Ucx {
         }
         let settings = settings.clone();
         let worker =
-            system::aside(move || Worker::start(&settings)).map_err(|error| match error.kind {
+            system::on_own_thread(move || Worker::start(&settings)).map_err(|error| match error
+                .kind
+            {
                 ErrorKind::System => error.kind.because(format!(
                     "{error}; check ROLLCALL_UCX_TLS and ROLLCALL_UCX_NET_DEVICES"
                 )),
