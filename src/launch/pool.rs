@@ -420,7 +420,7 @@ mod tests {
             (2, "N3.example", None, "n3:0-1"),
             (2, "localhost", None, "n2:0-1"),
             (3, "n1:1,n3:2", None, "n1:0 n3:1-2"),
-            (3, "n1,n2,n1", None, "n1:0,2 n2:1"),
+            (3, "n1,n2:1,n1", None, "n1:0,2 n2:1"),
             (4, "", Some("node"), "n1:0,3 n2:1 n3:2"),
             (4, "n1,n3", Some("ppr:2:node"), "n1:0-1 n3:2-3"),
         ] {
