@@ -1,4 +1,11 @@
-//! What Slurm's variables say of an allocation, and which of them a further step must not inherit.
+//! Slurm's formats, read without Slurm's libraries.
+//!
+//! This file has what Slurm's variables say of an allocation, and which of them a further step must
+//! not inherit.
+
+pub mod command;
+pub mod multi_prog;
+pub mod ticket;
 
 use std::ffi::OsStr;
 use std::process::Command;
