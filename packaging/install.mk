@@ -36,9 +36,10 @@ install: $(binaries)
 	install -D -m 644 "$(BUILT)/libmpi_pmix_rollcall.so" "$(plugin)"
 	sed -e 's|@PREFIX@|$(PREFIX)|; s|@LIBDIR@|$(LIBDIR)|; /^[a-z]*=/s| |\\ |g; s|@VERSION@|$(version)|' packaging/rollcall.pc.in \
 		| install -D -m 644 /dev/stdin "$(libraries)/pkgconfig/rollcall.pc"
-	install -d $(foreach shell,$(shells),"$(root)/$(dir $(completions.$(shell)))") "$(root)/share/man/man1"
+	install -d $(foreach shell,$(shells),"$(root)/$(dir $(completions.$(shell)))") "$(root)/share/man/man1" "$(root)/share/man/man7"
 	umask 022 $(foreach shell,$(shells),&& "$(BUILT)/rollcall" completions $(shell) >"$(root)/$(completions.$(shell))")
 	umask 022 && "$(BUILT)/rollcall" manual "$(root)/share/man/man1"
+	mv -f "$(root)/share/man/man1/rollcall-slurm.7" "$(root)/share/man/man7"
 	$(refresh_loader)
 	@[ -n "$(DESTDIR)" ] || echo "For srun --mpi=pmix_rollcall, PluginDir in slurm.conf must include $(SLURM_PLUGIN_DIR). rollcall doctor checks it."
 
@@ -46,7 +47,7 @@ uninstall:
 	rm -f "$(root)/bin/rollcall" "$(root)/include/rollcall.h" "$(plugin)"
 	rm -f $(foreach file,librollcall.so $(soname) librollcall.so.$(version) pkgconfig/rollcall.pc,"$(libraries)/$(file)")
 	rm -f $(foreach shell,$(shells),"$(root)/$(completions.$(shell))")
-	rm -f $(foreach page,$(pages),"$(root)/share/man/man1/$(page).1")
+	rm -f $(foreach page,$(pages),"$(root)/share/man/man1/$(page).1") "$(root)/share/man/man7/rollcall-slurm.7"
 	$(refresh_loader)
 
 deb: $(binaries) $(if $(binaries),needs-deb)

@@ -27,16 +27,27 @@ pub enum Unplaced {
     NotYet(Error),
 }
 
-/// Which of a pool's hosts a spawn means when it names the launcher's machine, for example as `localhost`.
+/// Which of a job's hosts are the launcher's own machine, which a spawn may call `localhost`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum LocalHost {
-    /// None, unless one has that very name.
+    /// None.
     #[default]
     Absent,
     /// The one with this name.
     Named(String),
     /// All of them, as with simulated nodes.
     All,
+}
+
+impl LocalHost {
+    /// Whether `host` is among them.
+    pub fn includes(&self, host: &str) -> bool {
+        match self {
+            Self::Absent => false,
+            Self::Named(name) => name == host,
+            Self::All => true,
+        }
+    }
 }
 
 /// What limits the spawns of a job.
@@ -268,7 +279,7 @@ impl HostPool {
             }
             let capacity = placement.capacity(&allowed);
             if capacity < program.ranks as usize {
-                return Err(self.no_room(program, mapping, capacity));
+                return Err(self.shortage(program, mapping, capacity));
             }
             placement.add_program(&allowed, Some(program.ranks), mapping)?;
         }
@@ -307,7 +318,7 @@ impl HostPool {
         Ok(allowed)
     }
 
-    fn no_room(&self, program: &ProgramDemand, mapping: Mapping, capacity: usize) -> Error {
+    fn shortage(&self, program: &ProgramDemand, mapping: Mapping, capacity: usize) -> Error {
         let owner = match self.policy.allocation {
             Some(_) => "the allocation",
             None => "the job",

@@ -3,17 +3,18 @@
 use nix::sys::signal::Signal;
 
 use crate::support::await_that;
-use crate::{Desk, WRAPPER, await_death, await_processes, run, sorted, state};
+use crate::{WRAPPER, Workdir, await_death, await_processes, run, sorted, state};
 
 #[test]
 fn the_first_failure_ends_the_others_and_sets_the_status() {
-    let desk = Desk::new();
-    let outcome = desk.run("rollcall run --simulate-nodes 2 -n 3 sleep 1000 : -n 1 sh -c 'exit 3'");
+    let workdir = Workdir::new();
+    let outcome =
+        workdir.run("rollcall run --simulate-nodes 2 -n 3 sleep 1000 : -n 1 sh -c 'exit 3'");
     outcome
         .exits(3)
         .says(&["rank 3", "node2"])
         .require(outcome.messages().len() == 1, "one message");
-    desk.assert_no_file_is_left();
+    workdir.assert_no_file_is_left();
 }
 
 #[test]
@@ -29,6 +30,7 @@ fn survivors_go_on_when_asked_to() {
         "--on-failure continue",
         "-mca mpi_ft_enable 1",
         "--kill-on-bad-exit=no",
+        "--kill-on-bad-exit no",
     ] {
         let outcome = run(&format!(
             "rollcall run {flags} -n 1 sh -c 'exit 4' : -n 1 sh -c 'sleep 1; echo alive; exit 5'"
@@ -46,14 +48,14 @@ fn the_time_limit_also_ends_ranks_that_ignore_sigterm() {
 
 #[test]
 fn signals_reach_every_rank() {
-    let desk = Desk::new();
+    let workdir = Workdir::new();
     let rank = "trap 'echo usr1' USR1; trap 'echo term; exit 0' TERM; echo $$; while :; do sleep 0.05 & wait; done";
-    let mut job = desk
+    let mut job = workdir
         .write("rank", rank)
         .start("exec rollcall run -n 2 --simulate-nodes 2 sh rank");
     await_processes(&mut job, 2);
     job.signal(Signal::SIGUSR1);
-    job.await_that("both have heard", |outcome| {
+    job.await_that("both have the signal", |outcome| {
         outcome.stdout.matches("usr1").count() == 2
     });
     job.signal(Signal::SIGTERM);
@@ -63,22 +65,23 @@ fn signals_reach_every_rank() {
 #[test]
 fn an_interrupted_job_leaves_nothing_behind() {
     for signal in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP] {
-        let desk = Desk::new();
-        let mut job = desk.start(&format!(
+        let workdir = Workdir::new();
+        let mut job = workdir.start(&format!(
             "exec env --default-signal rollcall run -n 3 --simulate-nodes 2 {WRAPPER}"
         ));
         let processes = await_processes(&mut job, 3);
         job.signal(signal);
         job.wait().exits(128 + signal as i32).says_nothing();
         await_death(&processes);
-        desk.assert_no_file_is_left();
+        workdir.assert_no_file_is_left();
     }
 }
 
 #[test]
 fn ranks_that_ignore_a_signal_are_killed() {
-    let desk = Desk::new();
-    let mut job = desk.start("exec rollcall run -n 2 sh -c 'trap \"\" TERM; echo $$; sleep 1000'");
+    let workdir = Workdir::new();
+    let mut job =
+        workdir.start("exec rollcall run -n 2 sh -c 'trap \"\" TERM; echo $$; sleep 1000'");
     let processes = await_processes(&mut job, 2);
     job.signal(Signal::SIGTERM);
     job.wait().exits(143);
@@ -87,29 +90,49 @@ fn ranks_that_ignore_a_signal_are_killed() {
 
 #[test]
 fn ranks_and_their_children_die_with_a_launcher_that_is_killed() {
-    let desk = Desk::new();
-    let mut job = desk.start(&format!(
-        "exec rollcall run -n 3 --simulate-nodes 2 {WRAPPER}"
-    ));
-    let processes = await_processes(&mut job, 3);
-    job.signal(Signal::SIGKILL);
-    await_death(&processes);
+    let workdir = Workdir::new();
+    for ranks in [3, 40] {
+        let mut job = workdir.start(&format!(
+            "exec rollcall run -n {ranks} --simulate-nodes 2 {WRAPPER}"
+        ));
+        let processes = await_processes(&mut job, ranks);
+        job.signal(Signal::SIGKILL);
+        await_death(&processes);
+    }
+}
+
+#[test]
+fn a_wrapper_finishes_its_work_after_its_program_has_crashed_and_gives_the_status() {
+    // A program that joins over PMI-1, waits for the others, and then crashes if it is rank 1.
+    let program = r#"
+        ask() { echo "$1" >&$PMI_FD; read -r <&$PMI_FD; }
+        ask 'cmd=init pmi_version=1 pmi_subversion=1'; ask cmd=barrier_in
+        [ $PMI_RANK = 0 ] || kill -SEGV $$
+        ask cmd=barrier_in"#;
+    let workdir = Workdir::new();
+    workdir.write("program", program);
+    let outcome = workdir.run(
+        "rollcall run -n 2 --simulate-nodes 2 sh -c 'bash program; sleep 2; echo saved; exit 42'",
+    );
+    assert_eq!(outcome.exits(42).stdout, "saved\n");
+    outcome.says(&["rank 1"]);
 }
 
 #[test]
 fn what_a_rank_leaves_running_ends_with_the_job() {
-    let desk = Desk::new();
-    await_death(&sorted(
-        &desk.run("rollcall run -n 2 sh -c 'sleep 1000 & echo $!'"),
-    ));
-    desk.assert_no_file_is_left();
+    let workdir = Workdir::new();
+    let silent = workdir.run("rollcall run -n 2 sh -c 'sleep 1000 >/dev/null 2>&1 & echo $!'");
+    await_death(&sorted(silent.says_nothing()));
+    let writer = workdir.run("rollcall run -n 2 sh -c 'sleep 1000 & echo $!'");
+    await_death(&sorted(writer.says(&["killed sleep", "held its output"])));
+    workdir.assert_no_file_is_left();
 }
 
 #[test]
 fn control_z_stops_the_ranks_and_the_launcher() {
-    let desk = Desk::new();
-    let mut job =
-        desk.start("exec env --default-signal rollcall run -n 2 sh -c 'echo $$; exec sleep 1000'");
+    let workdir = Workdir::new();
+    let mut job = workdir
+        .start("exec env --default-signal rollcall run -n 2 sh -c 'echo $$; exec sleep 1000'");
     let mut processes = await_processes(&mut job, 2);
     processes.push(job.pid().to_string());
     job.signal(Signal::SIGTSTP);
@@ -130,14 +153,14 @@ fn nohup_is_respected() {
 
 #[test]
 fn a_reader_that_has_stopped_cannot_hold_off_a_signal() {
-    let desk = Desk::new();
+    let workdir = Workdir::new();
     // Its lines fill our pipe, but fit in that and its own together.
     let rank = "sh -c 'seq 20000; touch written; sleep 1000'";
-    let job = desk.start(&format!(
+    let job = workdir.start(&format!(
         "mkfifo pipe; exec 3<>pipe; exec rollcall run -n 1 {rank} >pipe"
     ));
-    await_that("the pipe is full", || desk.file("written").exists());
+    await_that("the pipe is full", || workdir.file("written").exists());
     job.signal(Signal::SIGTERM);
     job.wait().exits(143);
-    desk.assert_no_file_is_left();
+    workdir.assert_no_file_is_left();
 }

@@ -4,8 +4,10 @@
 mod support;
 
 mod agents;
+mod command_line;
 mod endings;
-mod habits;
+mod filters;
+mod limits;
 mod output;
 mod placement;
 mod ranks;
@@ -18,13 +20,13 @@ use support::{Job, Outcome};
 use tempfile::TempDir;
 
 /// A directory to run commands in, with `rollcall` on the `PATH` and a `TMPDIR` of its own.
-struct Desk(TempDir);
+struct Workdir(TempDir);
 
-impl Desk {
+impl Workdir {
     fn new() -> Self {
-        let desk = Self(TempDir::new().unwrap());
-        std::fs::create_dir(desk.file("tmp")).unwrap();
-        desk
+        let workdir = Self(TempDir::new().unwrap());
+        std::fs::create_dir(workdir.file("tmp")).unwrap();
+        workdir
     }
 
     fn file(&self, name: &str) -> PathBuf {
@@ -70,7 +72,7 @@ impl Desk {
 
 #[track_caller]
 fn run(line: &str) -> Outcome {
-    Desk::new().run(line)
+    Workdir::new().run(line)
 }
 
 /// The lines of a job that succeeded, in an order that does not depend on which rank was first.

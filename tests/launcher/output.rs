@@ -1,6 +1,6 @@
 //! What becomes of what ranks write.
 
-use crate::{Desk, run, sorted};
+use crate::{Workdir, run, sorted};
 
 #[test]
 fn lines_arrive_whole_and_on_their_own_stream() {
@@ -22,10 +22,12 @@ fn long_lines_from_many_nodes_do_not_mix_in_a_pipe() {
 
 #[test]
 fn binary_output_is_unchanged() {
-    let desk = Desk::new();
-    desk.run("{ head -c 3000000 /dev/urandom; head -c 3000000 /dev/zero; } >data")
+    let workdir = Workdir::new();
+    workdir
+        .run("{ head -c 3000000 /dev/urandom; head -c 3000000 /dev/zero; } >data")
         .exits(0);
-    desk.run("rollcall run -n 1 cat data : -n 1 true | cmp - data")
+    workdir
+        .run("rollcall run -n 1 cat data : -n 1 true | cmp - data")
         .exits(0);
 }
 
@@ -54,16 +56,16 @@ fn tags_follow_open_mpi_or_hydra() {
 
 #[test]
 fn a_lone_ranks_prompt_is_shown_before_its_line_ends() {
-    let desk = Desk::new();
-    let mut job = desk.start("exec rollcall run -l -n 1 sh -c 'printf Name:; sleep 1000'");
+    let workdir = Workdir::new();
+    let mut job = workdir.start("exec rollcall run -l -n 1 sh -c 'printf Name:; sleep 1000'");
     job.await_that("the prompt shows", |outcome| outcome.stdout == "[0] Name:");
 }
 
 #[test]
 fn a_lone_ranks_progress_bar_is_shown_while_it_moves() {
-    let desk = Desk::new();
-    let mut job =
-        desk.start(r#"exec rollcall run -n 1 sh -c 'while :; do printf "\r#"; sleep 0.01; done'"#);
+    let workdir = Workdir::new();
+    let mut job = workdir
+        .start(r#"exec rollcall run -n 1 sh -c 'while :; do printf "\r#"; sleep 0.01; done'"#);
     job.await_that("the bar shows", |outcome| {
         outcome.stdout.starts_with("\r#\r")
     });

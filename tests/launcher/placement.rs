@@ -1,10 +1,11 @@
 //! Hosts, host files, and which rank goes where.
 
-use crate::Desk;
+use crate::Workdir;
 
 #[track_caller]
-fn placed(desk: &Desk, variables: &str, flags: &str) -> String {
-    desk.run(&format!("{variables} rollcall run --dry-run {flags} app"))
+fn placed(workdir: &Workdir, variables: &str, flags: &str) -> String {
+    workdir
+        .run(&format!("{variables} rollcall run --dry-run {flags} app"))
         .exits(0)
         .stdout
         .lines()
@@ -14,8 +15,8 @@ fn placed(desk: &Desk, variables: &str, flags: &str) -> String {
 
 #[test]
 fn ranks_are_dealt_as_the_flags_say() {
-    let desk = Desk::new();
-    desk.write("hosts", "a slots=2 max_slots=3\nb slots=2\nc slots=0\n");
+    let workdir = Workdir::new();
+    workdir.write("hosts", "a slots=2 max_slots=3\nb slots=2\nc slots=0\n");
     for (flags, expected) in [
         ("-H a:2,b:2", "a: 0-1; b: 2-3"),
         ("-hosts a:4,b:4 -n 5", "a: 0-3; b: 4"),
@@ -48,49 +49,54 @@ fn ranks_are_dealt_as_the_flags_say() {
             "node1: 0,2; node2: 1,3",
         ),
     ] {
-        assert_eq!(placed(&desk, "", flags), expected, "{flags}");
+        assert_eq!(placed(&workdir, "", flags), expected, "{flags}");
     }
-    desk.run("rollcall run -f hosts -H a -n 4 true")
+    workdir
+        .run("rollcall run -f hosts -H a -n 4 true")
         .exits(2)
         .says(&["no room for 4 ranks", "max_slots"]);
-    desk.run("rollcall run -f hosts -H z true")
+    workdir
+        .run("rollcall run -f hosts -H z true")
         .exits(2)
         .says(&["z is not among", "host file"]);
 }
 
 #[test]
 fn this_machine_has_one_name_and_a_slot_for_each_cpu() {
-    let desk = Desk::new();
+    let workdir = Workdir::new();
     let name = nix::unistd::gethostname().unwrap().into_string().unwrap();
     assert_eq!(
-        placed(&desk, "", &format!("-H localhost,127.0.0.1,{name}")),
+        placed(&workdir, "", &format!("-H localhost,127.0.0.1,{name}")),
         format!("{name}: 0-2")
     );
-    desk.run("test $(rollcall run echo | wc -l) = $(nproc)")
+    workdir
+        .run("test $(rollcall run echo | wc -l) = $(nproc)")
         .exits(0);
 }
 
 #[test]
 fn an_allocation_gives_the_hosts_and_their_ceiling() {
-    let desk = Desk::new();
+    let workdir = Workdir::new();
     let job = "SLURM_JOB_ID=1 SLURM_JOB_NODELIST=c[1-3] SLURM_TASKS_PER_NODE='2(x2),1' SLURM_JOB_CPUS_PER_NODE='2(x3)'";
-    assert_eq!(placed(&desk, job, ""), "c1: 0-1; c2: 2-3; c3: 4");
-    assert_eq!(placed(&desk, job, "-H c2"), "c2: 0-1");
+    assert_eq!(placed(&workdir, job, ""), "c1: 0-1; c2: 2-3; c3: 4");
+    assert_eq!(placed(&workdir, job, "-H c2"), "c2: 0-1");
     assert_eq!(
-        placed(&desk, job, "-n 8 --oversubscribe"),
+        placed(&workdir, job, "-n 8 --oversubscribe"),
         "c1: 0-2; c2: 3-5; c3: 6-7"
     );
-    desk.run(&format!("{job} rollcall run -n 7 true"))
+    workdir
+        .run(&format!("{job} rollcall run -n 7 true"))
         .exits(2)
         .says(&["no room for 7 ranks", "--oversubscribe"]);
-    desk.run(&format!("{job} rollcall run -H c4 true"))
+    workdir
+        .run(&format!("{job} rollcall run -H c4 true"))
         .exits(2)
         .says(&["c4 is not among", "allocation"]);
 }
 
 #[test]
 fn host_files_work_as_people_save_them() {
-    let desk = Desk::new();
+    let workdir = Workdir::new();
     let utf16: Vec<_> = "\u{feff}n01:2\r\nn02:2\r\n"
         .encode_utf16()
         .flat_map(u16::to_le_bytes)
@@ -108,7 +114,7 @@ fn host_files_work_as_people_save_them() {
         &utf16,
     ] {
         assert_eq!(
-            placed(desk.write("hosts", content), "", "-f hosts"),
+            placed(workdir.write("hosts", content), "", "-f hosts"),
             "n01: 0-1; n02: 2-3",
             "{}",
             content.escape_ascii()
@@ -118,7 +124,7 @@ fn host_files_work_as_people_save_them() {
 
 #[test]
 fn a_bad_line_is_named_with_its_file_and_number() {
-    let desk = Desk::new();
+    let workdir = Workdir::new();
     for (line, cause) in [
         ("b slots=two", "\"two\""),
         ("b:-1", "\"-1\""),
@@ -131,16 +137,19 @@ fn a_bad_line_is_named_with_its_file_and_number() {
         ("b[1-99999999]", "over the limit"),
         ("-oProxyCommand", "not a host name"),
     ] {
-        desk.write("hosts", format!("a\r\n\r\n{line}\r\n"))
+        workdir
+            .write("hosts", format!("a\r\n\r\n{line}\r\n"))
             .run("rollcall run --dry-run -f hosts true")
             .exits(2)
             .says(&["hosts:3: ", cause]);
     }
-    desk.write("hosts", "# nothing\n")
+    workdir
+        .write("hosts", "# nothing\n")
         .run("rollcall run -f hosts true")
         .exits(2)
         .says(&["names no host"]);
-    desk.run("rollcall run -f /dev/zero true")
+    workdir
+        .run("rollcall run -f /dev/zero true")
         .exits(2)
         .says(&["over the limit"]);
 }

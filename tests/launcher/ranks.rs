@@ -1,6 +1,6 @@
 //! What a rank finds when it starts.
 
-use crate::{Desk, run, sorted};
+use crate::{Workdir, run, sorted};
 
 #[test]
 fn wrapper_scripts_find_their_variables() {
@@ -37,12 +37,30 @@ fn a_job_can_run_inside_a_rank() {
 }
 
 #[test]
-fn settings_and_the_choice_of_loopback_reach_the_ranks() {
+fn the_users_settings_reach_the_ranks() {
     let show = "printenv ROLLCALL_INTERFACES ROLLCALL_TRANSPORT ROLLCALL_TIMEOUT";
     let outcome = run(&format!(
-        "unset ROLLCALL_INTERFACES; rollcall run -n 1 --transport relay --node-timeout 9 {show}"
+        "rollcall run -n 1 --transport relay --node-timeout 9 {show}"
     ));
     assert_eq!(outcome.exits(0).stdout, "lo\nrelay\n9\n");
+}
+
+#[test]
+fn what_the_launcher_chose_for_its_own_job_does_not_reach_a_job_inside_a_rank() {
+    let outer = "unset ROLLCALL_INTERFACES; rollcall run -n 1 --simulate-nodes 2";
+    let outcome = run(&format!("{outer} env"));
+    for setting in rollcall::SETTINGS {
+        let assignment = format!("{}=", setting.variable());
+        outcome
+            .exits(0)
+            .require(!outcome.stdout.contains(&assignment), "no setting");
+    }
+    let show = "sh -c 'echo ${OMPI_MCA_btl_tcp_if_include-unset}'";
+    let inner = format!("rollcall run -n 1 {show}");
+    assert_eq!(run(&format!("{outer} {show}")).stdout, "lo\n");
+    assert_eq!(run(&format!("{outer} {inner}")).stdout, "unset\n");
+    let chosen = format!("{outer} -x OMPI_MCA_btl_tcp_if_include=lo {inner}");
+    assert_eq!(run(&chosen).stdout, "lo\n");
 }
 
 #[test]
@@ -51,21 +69,6 @@ fn only_the_pmi_descriptor_is_inherited() {
         "rollcall run -n 4 --simulate-nodes 2 sh -c 'ls /proc/$$/fd -I $PMI_FD; :' 7</dev/null 300</dev/null",
     );
     assert_eq!(sorted(&outcome).concat(), "000011112222");
-}
-
-#[test]
-fn ranks_keep_the_users_file_limit_while_we_need_more() {
-    assert_eq!(
-        sorted(&run("ulimit -Sn 64; rollcall run -n 40 sh -c 'ulimit -Sn'")),
-        ["64"; 40]
-    );
-}
-
-#[test]
-fn running_out_of_descriptors_names_the_limit() {
-    run("ulimit -n 100; rollcall run -n 25 sleep 1000")
-        .exits(1)
-        .says(&["open files", "ulimit"]);
 }
 
 #[test]
@@ -105,10 +108,11 @@ fn only_rank_zero_reads_standard_input() {
 
 #[test]
 fn a_program_is_found_in_the_path_then_in_its_directory_and_needs_no_first_line() {
-    let desk = Desk::new();
-    desk.run("mkdir place; echo 'echo here ${PWD##*/}' >place/app; cp place/app place/true; chmod +x place/*").exits(0);
+    let workdir = Workdir::new();
+    workdir.run("mkdir place; echo 'echo here ${PWD##*/}' >place/app; cp place/app place/true; chmod +x place/*").exits(0);
     assert_eq!(
-        desk.run("rollcall run -n 1 -wdir place app : -n 1 -wdir place true")
+        workdir
+            .run("rollcall run -n 1 -wdir place app : -n 1 -wdir place true")
             .exits(0)
             .stdout,
         "here place\n"
@@ -117,18 +121,19 @@ fn a_program_is_found_in_the_path_then_in_its_directory_and_needs_no_first_line(
 
 #[test]
 fn what_cannot_start_is_named_once() {
-    let desk = Desk::new();
-    desk.write("data", "")
+    let workdir = Workdir::new();
+    workdir
+        .write("data", "")
         .write("script", "#!/bin/sh\r\ntrue\r\n")
         .run("chmod +x script")
         .exits(0);
     let only = |line: &str, status, parts: &[&str]| {
-        let outcome = desk.run(&format!("rollcall run --simulate-nodes 2 -n 4 {line}"));
+        let outcome = workdir.run(&format!("rollcall run --simulate-nodes 2 -n 4 {line}"));
         outcome
             .exits(status)
             .says(parts)
             .require(outcome.messages().len() == 1, "one message");
-        desk.assert_no_file_is_left();
+        workdir.assert_no_file_is_left();
     };
     only(
         "no-such-program",

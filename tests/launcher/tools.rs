@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use crate::run;
 use crate::support::Outcome;
+use crate::{Workdir, run};
 
 #[track_caller]
 fn json(outcome: &Outcome) -> Value {
@@ -111,4 +111,26 @@ fn completions_and_man_pages_cover_the_flags() {
     )
     .exits(0);
     run(r"rollcall manual . && grep -qF 'simulate\-nodes' rollcall-run.1 && grep -q doctor rollcall.1").exits(0);
+}
+
+#[test]
+fn every_man_page_has_examples_and_exit_statuses() {
+    let workdir = Workdir::new();
+    let pages = workdir.run("rollcall manual . && ls rollcall*");
+    assert_eq!(pages.exits(0).stdout.lines().count(), 7);
+    for name in pages.stdout.lines() {
+        let page = std::fs::read_to_string(workdir.file(name)).unwrap();
+        for heading in [".SH EXAMPLES", ".SH \"EXIT STATUS\""] {
+            assert!(page.contains(heading), "{name} lacks {heading}");
+        }
+    }
+}
+
+#[test]
+fn the_plugins_man_page_has_a_working_key_for_every_setting() {
+    let keys = run(r"rollcall manual . && grep -oP '^\\fB\KRollcall\w+' rollcall-slurm.7");
+    let named = |key| rollcall::Setting::named(key).map(|setting| setting.name);
+    let documented: Vec<_> = keys.exits(0).stdout.lines().map(named).collect();
+    let settings = rollcall::SETTINGS.iter().map(|setting| Some(setting.name));
+    assert_eq!(documented, settings.collect::<Vec<_>>());
 }

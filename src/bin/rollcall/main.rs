@@ -1,27 +1,42 @@
 //! The `rollcall` command. It uses only the library's public API.
 //!
-//! `run` decides where ranks go and watches over the job. A `crew` is the ranks of one node: threads of
-//! the launcher on its own machine, and of an `agent` on any other.
+//! `run` decides where ranks go and watches over the job. `node` runs the ranks of one node: in the launcher on its
+//! own machine, and in an `agent` on any other.
 
 mod agent;
 mod bench;
+mod children;
 mod console;
-mod crew;
 mod doctor;
 mod exchange;
+mod manual;
+mod node;
 mod run;
 mod settings;
 mod signals;
+mod threads;
 
 use std::ffi::OsString;
 use std::io::Write;
 use std::path::Path;
 
 use anyhow::Result;
+use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
+use rollcall::launch::hosts::local_name as host_name;
+
+use crate::threads::background;
 
 /// The exit status when the command line, or a file that it names, cannot be used.
 const MISUSE: i32 = 2;
+
+const RUN_EXAMPLES: &str = "\
+Examples:
+  rollcall run -n 4 ./app                      Four ranks on this machine
+  rollcall run -H n1:2,n2:2 ./app              Two ranks on each of two hosts
+  rollcall run -n 1 ./manager : -n 7 ./worker  Two programs in one job
+
+Inside a Slurm job, the ranks go to the job's nodes. The exit statuses are in `man rollcall-run`.";
 
 /// Start MPI jobs, and find out why they do not start.
 #[derive(Parser)]
@@ -29,34 +44,68 @@ const MISUSE: i32 = 2;
 enum Command {
     /// Start a job, as mpirun does.
     ///
-    /// Every flag takes one dash or two. Separate several programs with a colon. Linked as mpirun or mpiexec,
-    /// rollcall acts as this command.
+    /// The program may be built with Open MPI, MPICH or any other library that uses PMIx or PMI. Every flag takes one
+    /// dash or two. Separate several programs with a colon. If you call rollcall through a link named mpirun or
+    /// mpiexec, leave out the word `run`.
     #[command(
         version,
-        override_usage = "rollcall run [OPTIONS] PROGRAM [ARGUMENT]... [: [OPTIONS] PROGRAM ...]"
+        override_usage = "rollcall run [OPTIONS] PROGRAM [ARGUMENT]... [: [OPTIONS] PROGRAM ...]",
+        after_help = RUN_EXAMPLES
     )]
     Run(Box<run::Usage>),
     /// Check this machine; under srun or `rollcall run`, also the network between the nodes.
     Doctor(doctor::Options),
-    /// Measure latency, bandwidth and fences on each path. Start it with srun or `rollcall run`.
+    /// Measure how fast start-up data travels between nodes. Start it with srun or `rollcall run`.
     Bench(bench::Options),
     /// Print the completions for a shell.
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// The shell that will read them.
+        shell: clap_complete::Shell,
+    },
     /// Write the man pages into a directory.
-    Manual { directory: std::path::PathBuf },
+    Manual {
+        /// An existing directory.
+        directory: std::path::PathBuf,
+    },
 }
 
 fn main() {
-    let status = dispatch(std::env::args_os().collect()).unwrap_or_else(|error| match error
-        .downcast::<clap::Error>(
-    ) {
-        Ok(usage) => usage.exit(),
+    std::panic::set_hook(Box::new(console::report_panic));
+    let status = match dispatch(std::env::args_os().collect()) {
+        Ok(status) => status,
         Err(error) => {
-            console::say(&format!("{error:#}"));
+            match error.downcast_ref::<clap::Error>() {
+                Some(usage) if is_help(usage) => usage.exit(),
+                Some(usage) => console::say(&in_one_line(usage)),
+                None => console::say(&format!("{error:#}")),
+            }
             MISUSE
         }
-    });
+    };
     std::process::exit(status)
+}
+
+fn is_help(error: &clap::Error) -> bool {
+    matches!(
+        error.kind(),
+        ErrorKind::DisplayHelp
+            | ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
+            | ErrorKind::DisplayVersion
+    )
+}
+
+/// clap's complaint and its tips, without the usage that follows them.
+fn in_one_line(error: &clap::Error) -> String {
+    let text = error.render().to_string();
+    let mut sentences = Vec::new();
+    for paragraph in text.trim_start_matches("error: ").split("\n\n") {
+        if !paragraph.starts_with("Usage:") && !paragraph.starts_with("For more information") {
+            let words: Vec<_> = paragraph.split_whitespace().collect();
+            sentences.push(words.join(" "));
+        }
+    }
+    sentences.push("see --help".into());
+    sentences.join("; ")
 }
 
 fn dispatch(words: Vec<OsString>) -> Result<i32> {
@@ -77,26 +126,12 @@ fn dispatch(words: Vec<OsString>) -> Result<i32> {
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "rollcall", &mut script);
-            Ok(std::io::stdout().write_all(&script).map(|()| 0)?)
+            std::io::stdout().write_all(&script)?;
+            Ok(0)
         }
         Command::Manual { directory } => {
-            Ok(clap_mangen::generate_to(Command::command(), directory).map(|()| 0)?)
+            manual::write_pages(&directory)?;
+            Ok(0)
         }
     }
-}
-
-/// Starts a thread that nobody joins: it ends with its work, or with the process.
-fn background(work: impl FnOnce() + Send + 'static) -> Result<()> {
-    let started = std::thread::Builder::new().spawn(work);
-    started.map(drop).map_err(|error| {
-        anyhow::anyhow!("cannot start a thread: {error}; raise the limit (ulimit -u)")
-    })
-}
-
-/// This machine's name.
-fn host_name() -> String {
-    nix::unistd::gethostname()
-        .ok()
-        .and_then(|name| name.into_string().ok())
-        .unwrap_or_else(|| "localhost".into())
 }

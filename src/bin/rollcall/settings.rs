@@ -11,9 +11,10 @@ pub struct SettingFlags(pub Vec<(&'static Setting, String)>);
 impl SettingFlags {
     /// Lays them over what the environment said.
     pub fn apply(&self, config: &mut Config) -> rollcall::Result<()> {
-        self.0.iter().try_for_each(|(setting, value)| {
-            config.set_from(&format!("--{}", flag(setting)), setting.name, value)
-        })
+        for (setting, value) in &self.0 {
+            config.set_from(&format!("--{}", flag(setting)), setting.name, value)?;
+        }
+        Ok(())
     }
 }
 
@@ -61,6 +62,7 @@ impl FromArgMatches for SettingFlags {
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        Self::from_arg_matches(matches).map(|given| self.0.extend(given.0))
+        self.0.extend(Self::from_arg_matches(matches)?.0);
+        Ok(())
     }
 }

@@ -2,45 +2,42 @@
 
 use anyhow::Result;
 use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
+use rollcall::launch::supervisor::ENDING_SIGNALS;
 
-/// Those that ask a job to end.
-pub const ENDING: [Signal; 4] = [
-    Signal::SIGHUP,
-    Signal::SIGINT,
-    Signal::SIGQUIT,
-    Signal::SIGTERM,
-];
-const OTHERS: [Signal; 4] = [
-    Signal::SIGUSR1,
-    Signal::SIGUSR2,
-    Signal::SIGTSTP,
-    Signal::SIGCONT,
-];
+use crate::threads::background_io;
 
-/// Hands each signal that ranks should hear to `deliver`. Call it before any other thread starts.
-pub fn catch(deliver: impl Fn(Signal) + Send + 'static) -> Result<()> {
+const OTHER_SIGNALS: [i32; 4] = [libc::SIGUSR1, libc::SIGUSR2, libc::SIGTSTP, libc::SIGCONT];
+
+/// Blocks the signals that are meant for the ranks, and returns them. Call it before any thread starts.
+pub fn block() -> Result<SigSet> {
     // SAFETY: the default action runs no code of ours. Were SIGCHLD ignored, exit statuses would be lost.
     unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
-    let caught: SigSet = ENDING
-        .into_iter()
-        .chain(OTHERS)
-        .filter(|signal| !is_ignored(*signal))
-        .collect();
+    let mut blocked = SigSet::empty();
+    for number in ENDING_SIGNALS.into_iter().chain(OTHER_SIGNALS) {
+        // What nohup ignores stays ignored.
+        if !is_ignored(number) {
+            blocked.add(Signal::try_from(number)?);
+        }
+    }
     // With SIGTTIN blocked, reading a terminal from the background fails, and does not stop the job.
-    (caught | Signal::SIGTTIN).thread_block()?;
-    crate::background(move || {
-        while let Ok(signal) = caught.wait() {
+    (blocked | Signal::SIGTTIN).thread_block()?;
+    Ok(blocked)
+}
+
+/// Hands each of the blocked signals to `deliver` as it arrives.
+pub fn forward(blocked: SigSet, deliver: impl Fn(Signal) + Send + 'static) -> Result<()> {
+    background_io(move || {
+        while let Ok(signal) = blocked.wait() {
             deliver(signal);
         }
     })
 }
 
-/// What nohup ignores stays ignored.
-fn is_ignored(signal: Signal) -> bool {
+fn is_ignored(signal: i32) -> bool {
     // SAFETY: all zeros is a valid `sigaction`, and with no new action the call only fills it in.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal as i32, std::ptr::null(), &mut action) == 0
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0
             && action.sa_sigaction == libc::SIG_IGN
     }
 }

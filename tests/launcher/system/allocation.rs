@@ -1,7 +1,7 @@
 //! `rollcall run` inside a Slurm allocation, at a site that has no plugin.
 
-use crate::sorted;
 use crate::support::{Cluster, Stack, await_that};
+use crate::{build_app, commands_of, sorted};
 
 #[test]
 fn the_allocations_nodes_are_used_through_srun() {
@@ -24,6 +24,27 @@ fn the_allocations_nodes_are_used_through_srun() {
     run(&format!("{} 4 7", Stack::OPENMPI.program("mpi_abort"))).exits(7);
     cluster.on("head", "head -c 3000000 /dev/urandom >data");
     run("cat <data | cmp - data").exits(0);
+}
+
+#[test]
+fn ranks_on_other_nodes_see_the_jobs_slurm_variables_and_not_those_of_the_agents_step() {
+    let cluster = Cluster::with_options(2, &[]);
+    let script = r#"
+        show() { env | grep -E '^(SLURM|SRUN)_' | grep -vE '^SLURM_(NODEID|CPUS_ON_NODE|TOPOLOGY_\w+)=' | sort; }
+        if [ -z "$PMI_RANK" ]; then show >job; exec rollcall run sh script; fi
+        show | diff job - && echo $SLURMD_NODENAME $SLURM_NODEID $SLURM_NNODES"#;
+    std::fs::write(cluster.file("script"), script).unwrap();
+    let outcome = cluster.run("salloc --quiet -N2 --ntasks-per-node=2 sh script");
+    assert_eq!(sorted(&outcome), ["n1 0 2", "n1 0 2", "n2 1 2", "n2 1 2"]);
+}
+
+#[test]
+fn the_manuals_batch_job_runs() {
+    let cluster = Cluster::with_options(2, &[]);
+    build_app(&cluster);
+    let scripts = commands_of("launcher.md");
+    let batch = scripts.iter().find(|script| script.contains("sbatch"));
+    cluster.run(batch.unwrap()).exits(0);
 }
 
 #[test]

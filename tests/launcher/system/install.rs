@@ -118,6 +118,7 @@ fn make_install_serves_users_and_c_programs_and_uninstall_removes_it_all() {
     for part in [
         "/slurm/mpi_pmix_rollcall.so",
         "/man1/rollcall-run.1",
+        "/man7/rollcall-slurm.7",
         "/completions/rollcall",
         "/_rollcall",
         "/rollcall.fish",

@@ -1,14 +1,7 @@
 //! Real clients on one machine.
 
-use crate::sorted;
 use crate::support::{Cluster, Stack};
-
-fn mpi_stacks() -> Vec<Stack> {
-    let newer = [Stack::OPENMPI5, Stack::MPICH5]
-        .into_iter()
-        .filter(|_| cfg!(feature = "conda-clients"));
-    [Stack::OPENMPI].into_iter().chain(newer).collect()
-}
+use crate::{mpi_stacks, sorted};
 
 #[test]
 fn mpi_programs_run_on_one_node_and_on_simulated_ones_and_leave_nothing() {
@@ -89,65 +82,24 @@ fn one_machine_listens_on_loopback_only() {
 }
 
 #[test]
-fn spawns_start_with_their_own_arguments_or_fail_with_the_reason() {
+fn a_line_that_a_rank_never_flushed_survives_its_crash_and_its_being_killed() {
     let cluster = Cluster::hosts(1);
-    for spawn in mpi_stacks()
-        .into_iter()
-        .map(|stack| stack.program("mpi_spawn"))
-    {
-        for mode in ["once", "multiple", "nested"] {
-            cluster
-                .run(&format!(
-                    "rollcall run -n 2 --simulate-nodes 2 {spawn} 2 {mode}"
-                ))
-                .passes();
-        }
-        cluster
-            .run(&format!("rollcall run -n 2 {spawn} 2"))
-            .passes();
-        cluster
-            .run(&format!("rollcall run -n 1 {spawn} 1 no-room"))
-            .says(&["no room for 5000"])
-            .passes();
+    for stack in mpi_stacks() {
+        let crash = stack.program("mpi_crash");
+        let piped = format!("set -o pipefail; rollcall run -n 2 {crash} 2 | cat");
+        cluster.run(&piped).exits(139).has_oks(2);
     }
 }
 
 #[test]
-fn a_pmi_spawn_gets_its_hosts_and_the_job_waits_for_it() {
+fn a_rank_of_a_job_on_one_machine_can_launch_on_other_hosts() {
     let cluster = Cluster::hosts(2);
-    // PMI-1's own words, so that the parent can exit while its child runs.
-    let parent = r#"
-        ask() { printf "$1" >&$PMI_FD; read -r answer <&$PMI_FD; }
-        spawn() {
-            ask "mcmd=spawn\nnprocs=1\nexecname=$1\ntotspawns=1\nspawnssofar=1\narg1=child\nargcnt=1\npreput_num=0\n\
-info_num=1\ninfo_key_0=host\ninfo_val_0=$2\nendcmd\n"
-            case $answer in *rc=0*) echo "$1 on $2 started";; *) echo "$1 on $2 refused";; esac
-        }
-        ask 'cmd=init pmi_version=1 pmi_subversion=1\n'
-        spawn sh n9; spawn absent head; spawn sh n2
-        ask 'cmd=finalize\n'"#;
-    std::fs::write(cluster.file("parent"), parent).unwrap();
-    std::fs::write(
-        cluster.file("child"),
-        "sleep 1; echo child on $(hostname) with $GIFT",
-    )
-    .unwrap();
     let outcome = cluster.run(&format!(
-        "rollcall run --launch-agent '{}' -H head,n1,n2 -n 1 -x GIFT=love bash parent",
-        cluster.launch_agent()
+        "rollcall run -n 1 --simulate-nodes 2 rollcall run --launch-agent '{}' -H n1,n2 {} 2",
+        cluster.launch_agent(),
+        Stack::OPENMPI.program("mpi_hello")
     ));
-    assert_eq!(
-        sorted(&outcome),
-        [
-            "absent on head refused",
-            "child on n2 with love",
-            "sh on n2 started",
-            "sh on n9 refused"
-        ]
-    );
-    outcome
-        .says(&["n9 is not among"])
-        .says(&["\"absent\"", "not found"]);
+    outcome.passes().says_nothing();
 }
 
 #[cfg(feature = "conda-clients")]

@@ -7,9 +7,19 @@ mod allocation;
 mod doctor;
 mod install;
 mod machine;
+mod spawn;
 mod ssh;
 
-use support::{Cluster, Outcome};
+use support::{Cluster, Outcome, Stack};
+
+/// The MPI libraries that can spawn.
+fn mpi_stacks() -> Vec<Stack> {
+    let mut stacks = vec![Stack::OPENMPI];
+    if cfg!(feature = "conda-clients") {
+        stacks.extend([Stack::OPENMPI5, Stack::MPICH5]);
+    }
+    stacks
+}
 
 /// The `sh` blocks of a page of the manual, each as one script that stops at its first failure.
 fn commands_of(page: &str) -> Vec<String> {

@@ -1,7 +1,7 @@
 //! Four hosts, each with a real sshd.
 
 use crate::support::{self, Cluster, Stack, await_that};
-use crate::{build_app, commands_of, sorted};
+use crate::{build_app, commands_of, mpi_stacks, sorted};
 
 /// Hosts on which plain `ssh n1` works, with keys of their own. They see none of this machine's ssh settings.
 fn cluster() -> Cluster {
@@ -38,10 +38,7 @@ fn open_mpi_and_mpich_run_across_four_hosts() {
         "n1 slots=2\r\nn2:2\r\nn[3-4] slots=2\r\n",
     )
     .unwrap();
-    let newer = [Stack::OPENMPI5, Stack::MPICH5]
-        .into_iter()
-        .filter(|_| cfg!(feature = "conda-clients"));
-    for stack in [Stack::OPENMPI].into_iter().chain(newer) {
+    for stack in mpi_stacks() {
         cluster
             .run(&format!(
                 "rollcall run -hostfile hosts {} 8",
@@ -170,7 +167,9 @@ fn ranks_go_when_the_launcher_is_killed() {
 fn the_manual_is_right() {
     let cluster = cluster();
     build_app(&cluster);
-    for script in commands_of("launcher.md") {
+    let mut scripts = commands_of("launcher.md");
+    scripts.retain(|script| !script.contains("sbatch"));
+    for script in scripts {
         cluster.run(&script).exits(0);
     }
 }

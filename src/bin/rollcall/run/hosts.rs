@@ -1,233 +1,196 @@
-//! Where host lists come from: `--host`, a host file or a Slurm allocation.
+//! The hosts of a job, from its flags or its Slurm allocation, and the placing of its first ranks on them.
 
-use std::io::Read;
-use std::net::{IpAddr, Ipv6Addr};
-use std::path::Path;
+use std::collections::HashMap;
 
-use anyhow::{Context, Result, bail, ensure};
-use rollcall::HostList;
-use rollcall::job::hostlist::split_outside_brackets;
-use rollcall::limits;
-use rollcall::util::text::meaningful_lines;
+use anyhow::{Context, Result, ensure};
+use rollcall::launch::agent::Binding;
+use rollcall::launch::hosts::{self, HostSlots};
+use rollcall::launch::placement::{Load, Mapping, Placement};
+use rollcall::launch::pool::{HostPool, LocalHost, SpawnPolicy};
+use rollcall::launch::slurm::counts_per_node;
+use rollcall::{HostList, Layout};
 
-const LARGEST_FILE: usize = 64 << 20;
+use super::options::{JobOptions, ProgramOptions};
 
-/// One mention of a host. A host that is mentioned again has the slots of both.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Entry {
-    pub host: String,
-    /// One, if no number was given.
-    pub slots: Option<u32>,
-    /// The most ranks that it may ever hold.
-    pub most: Option<u32>,
+/// Ranks for each slot, beyond which a spawn is more likely a runaway than a wish.
+const SPAWNED_RANKS_PER_SLOT: u32 = 16;
+const ALLOCATION: &str = "the Slurm allocation";
+
+pub struct JobHosts {
+    /// Every host that the job may use.
+    pub pool: HostPool,
+    /// Where its first ranks run.
+    pub layout: Layout,
+    /// The hosts whose ranks are our own children.
+    pub local_host: LocalHost,
+    /// Whether those are all.
+    pub are_all_local: bool,
+    /// The nodes of the Slurm allocation, in Slurm's order.
+    pub allocation: Option<Vec<HostSlots>>,
 }
 
-/// Reads `n1:4,n[2-3]:8,n4`.
-pub fn parse_list(text: &str) -> Result<Vec<Entry>> {
-    let mut entries = Vec::new();
-    for item in split_outside_brackets(text, |character| character == ',') {
-        parse_item(item, &mut entries)?;
-    }
-    ensure!(!entries.is_empty(), "no host is named");
-    Ok(entries)
-}
-
-/// Reads a host file. Each line is a list.
-pub fn read_file(path: &Path) -> Result<Vec<Entry>> {
-    let read = || {
-        let mut text = String::new();
-        let file = std::fs::File::open(path)?.take(LARGEST_FILE as u64 + 1);
-        encoding_rs_io::DecodeReaderBytesBuilder::new()
-            .encoding(Some(encoding_rs::UTF_8))
-            .bom_override(true)
-            .build(file)
-            .read_to_string(&mut text)?;
-        limits::check("bytes", text.len(), LARGEST_FILE)?;
-        anyhow::Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
-    };
-    let text = read().with_context(|| format!("cannot read the host file {path:?}"))?;
-    let mut entries = Vec::new();
-    for (number, line) in meaningful_lines(&text) {
-        entries.extend(parse_list(line).with_context(|| format!("{}:{number}", path.display()))?);
-        limits::check("hosts", entries.len(), limits::NODES as usize)?;
-    }
-    ensure!(!entries.is_empty(), "the host file {path:?} names no host");
-    Ok(entries)
-}
-
-/// Reads `PATTERN[:SLOTS] [slots=N] [max_slots=N]`.
-fn parse_item(item: &str, entries: &mut Vec<Entry>) -> Result<()> {
-    let tidy = |text: &str, mark| {
-        text.split(mark)
-            .map(str::trim)
-            .collect::<Vec<_>>()
-            .join(mark)
-    };
-    let item = tidy(&tidy(item, "="), ",");
-    let item = if item.matches(':').count() == 1 {
-        tidy(&item, ":")
-    } else {
-        item
-    };
-    let mut words = item.split_whitespace();
-    let (pattern, mut slots) = split_slots(words.next().unwrap_or_default())?;
-    let mut most = None;
-    for word in words {
-        let (key, value) = word.split_once('=').unwrap_or((word, ""));
-        let field = match key.to_ascii_lowercase().replace('-', "_").as_str() {
-            "slots" | "slot" | "cpu" | "count" => &mut slots,
-            "max_slots" | "maxslots" | "slots_max" => &mut most,
-            _ => bail!("expected slots=N or max_slots=N, not {word:?}"),
+impl JobHosts {
+    pub fn choose(job: &JobOptions, programs: &[ProgramOptions]) -> Result<Self> {
+        let local_name = hosts::local_name();
+        let allocation = match job.simulate_nodes {
+            Some(_) => None,
+            None => allocation(job.oversubscribe)?,
         };
-        ensure!(
-            field.replace(number(value)?).is_none(),
-            "{word:?} repeats a number that was already given"
-        );
-    }
-    ensure!(
-        most.is_none() || slots <= most,
-        "slots is more than max_slots"
-    );
-    let hosts = HostList::parse(pattern)?;
-    ensure!(!hosts.is_empty(), "no host is named in {item:?}");
-    entries.extend(hosts.iter().map(|host| Entry {
-        host,
-        slots: slots.or(most),
-        most,
-    }));
-    Ok(limits::check(
-        "hosts",
-        entries.len(),
-        limits::NODES as usize,
-    )?)
-}
-
-/// An IPv6 address is all host, unless it is in brackets: `[fd00::1]:4`.
-fn split_slots(word: &str) -> Result<(&str, Option<u32>)> {
-    let is_address = |text: &str| {
-        text.split('%')
-            .next()
-            .is_some_and(|text| text.parse::<Ipv6Addr>().is_ok())
-    };
-    let (host, slots) = match word.rsplit_once(':') {
-        Some((host, slots)) if !is_address(word) && !word.ends_with(']') => {
-            (host, Some(number(slots)?))
+        let local_host = if job.simulate_nodes.is_some() {
+            LocalHost::All
+        } else if allocation.is_none() {
+            LocalHost::Named(local_name.clone())
+        } else {
+            // Ranks must run under slurmd to be confined and accounted for, even on the machine that we are on.
+            std::env::var("SLURMD_NODENAME").map_or(LocalHost::Absent, LocalHost::Named)
+        };
+        let mut lists = Vec::new();
+        for program in programs {
+            let respell = |list| respell(list, &local_host, &local_name);
+            lists.push(own_hosts(program, allocation.as_deref(), respell)?);
         }
-        _ => (word, None),
-    };
-    let address = host
-        .strip_prefix('[')
-        .and_then(|host| host.strip_suffix(']'))
-        .filter(|host| is_address(host));
-    ensure!(
-        address.is_some() || is_address(host) || !host.contains(':'),
-        "expected HOST or HOST:SLOTS, not {word:?}"
-    );
-    Ok((address.unwrap_or(host), slots))
+
+        let mut pool = if let Some(nodes) = job.simulate_nodes {
+            ensure!(
+                lists.iter().all(Option::is_none),
+                "--simulate-nodes cannot be combined with a list of hosts"
+            );
+            simulated_nodes(nodes, programs)
+        } else if let Some(hosts) = lists[0].as_ref().or(allocation.as_ref()) {
+            hosts.clone()
+        } else {
+            vec![HostSlots::new(local_name, crate::node::cpus() as u32)]
+        };
+        for list in lists.iter().skip(1).flatten() {
+            let known = hosts::by_name(&pool);
+            let mut new = list.clone();
+            new.retain(|host| !known.contains_key(host.name.as_str()));
+            pool.extend(new);
+        }
+
+        let mapping = mapping(job)?;
+        let mut placement = Placement::new(Load::default());
+        for (program, own) in programs.iter().zip(&lists) {
+            let hosts = own.as_ref().or(lists[0].as_ref()).unwrap_or(&pool);
+            placement.add_program(hosts, program.ranks, mapping)?;
+        }
+        let layout = placement.into_layout()?;
+
+        let policy = SpawnPolicy {
+            mapping: match mapping {
+                Mapping::PerNode(_) => Mapping::Slot,
+                other => other,
+            },
+            allocation: allocation.clone(),
+            local_host: local_host.clone(),
+            ranks_per_slot: (!job.oversubscribe).then_some(SPAWNED_RANKS_PER_SLOT),
+            advice: "see max_slots, or in a Slurm allocation --oversubscribe",
+        };
+        Ok(Self {
+            are_all_local: pool.iter().all(|host| local_host.includes(&host.name)),
+            pool: HostPool::new(pool, &layout, policy),
+            layout,
+            local_host,
+            allocation,
+        })
+    }
 }
 
-fn number(text: &str) -> Result<u32> {
-    let number = text
-        .parse()
-        .ok()
-        .filter(|number| *number as usize <= limits::LOCAL_RANKS);
-    number.with_context(|| {
-        format!(
-            "expected a number of slots up to {}, not {text:?}",
-            limits::LOCAL_RANKS
-        )
-    })
+fn mapping(job: &JobOptions) -> Result<Mapping> {
+    if let Some(count) = job.ppn {
+        return Ok(Mapping::PerNode(count));
+    }
+    let Some(text) = &job.map_by else {
+        return Ok(Mapping::Slot);
+    };
+    // Open MPI would alternate between sockets, and we bind to cores in their order.
+    let object = text
+        .split(':')
+        .next()
+        .unwrap_or_default()
+        .to_ascii_lowercase();
+    let spreads_within_node = matches!(
+        &*object,
+        "socket" | "package" | "numa" | "l3cache" | "l2cache"
+    );
+    ensure!(
+        !spreads_within_node || !matches!(job.bind_to, Binding::Core | Binding::Hwthread),
+        "--map-by {object} cannot be combined with this --bind-to: ranks take a node's cores in order"
+    );
+    Ok(text.parse()?)
+}
+
+/// The hosts that a program's `--host` and `--hostfile` leave it, if it has either.
+fn own_hosts(
+    program: &ProgramOptions,
+    allocation: Option<&[HostSlots]>,
+    respell: impl Fn(Vec<HostSlots>) -> Vec<HostSlots>,
+) -> Result<Option<Vec<HostSlots>>> {
+    let within_allocation = |list: Vec<HostSlots>| match allocation {
+        Some(allocation) => hosts::select(&list, allocation, ALLOCATION),
+        None => Ok(list),
+    };
+    let mut in_file = None;
+    if let Some(path) = &program.hostfile {
+        in_file = Some(within_allocation(respell(hosts::read_file(path)?))?);
+    }
+    if program.hosts.is_empty() {
+        return Ok(in_file);
+    }
+    let named = respell(hosts::parse_list(&program.hosts.join(",")).context("--host")?);
+    match in_file {
+        Some(in_file) => Ok(Some(hosts::select(&named, &in_file, "the host file")?)),
+        None => Ok(Some(within_allocation(named)?)),
+    }
+}
+
+/// Gives each machine one name: ours for this one, and the first spelling for names that differ only in case.
+fn respell(mut list: Vec<HostSlots>, local_host: &LocalHost, local_name: &str) -> Vec<HostSlots> {
+    let mut spellings = HashMap::new();
+    for host in &mut list {
+        let name = match local_host {
+            LocalHost::Named(own) if hosts::is_local(&host.name, local_name) => own,
+            _ => &host.name,
+        };
+        let spelling = spellings.entry(name.to_ascii_lowercase());
+        host.name = spelling.or_insert_with(|| name.clone()).clone();
+    }
+    list
+}
+
+/// Nodes whose slots share the ranks out evenly.
+fn simulated_nodes(nodes: u32, programs: &[ProgramOptions]) -> Vec<HostSlots> {
+    let counts = programs.iter().filter_map(|program| program.ranks);
+    let ranks: u64 = counts.map(u64::from).sum();
+    let node = |number| {
+        let share = (ranks + u64::from(nodes - number)) / u64::from(nodes);
+        HostSlots::new(format!("node{number}"), share.max(1) as u32)
+    };
+    (1..=nodes).map(node).collect()
 }
 
 /// The nodes of the Slurm allocation that we are in, if any.
-pub fn allocation() -> Result<Option<Vec<Entry>>> {
+fn allocation(oversubscribe: bool) -> Result<Option<Vec<HostSlots>>> {
     let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
     let (Some(_), Some(list)) = (variable("SLURM_JOB_ID"), variable("SLURM_JOB_NODELIST")) else {
         return Ok(None);
     };
-    let hosts = HostList::parse(&list).context("SLURM_JOB_NODELIST")?;
-    let counts = |name| variable(name).and_then(|text| per_node(&text, hosts.len() as usize));
+    let names = HostList::parse(&list).context("SLURM_JOB_NODELIST")?;
+    let counts = |name| counts_per_node(&variable(name)?, names.len() as usize);
     let cpus = counts("SLURM_JOB_CPUS_PER_NODE")
         .context("SLURM_JOB_CPUS_PER_NODE does not match SLURM_JOB_NODELIST")?;
     // Inside a step, the tasks are the step's and say nothing of the allocation.
-    let tasks = counts("SLURM_TASKS_PER_NODE")
-        .filter(|_| variable("SLURM_STEP_NUM_TASKS").is_none())
-        .unwrap_or(cpus.clone());
-    let entry = |(host, (tasks, cpus)): (String, (u32, u32))| Entry {
-        host,
-        slots: Some(tasks),
-        most: Some(cpus.max(tasks)),
+    let tasks = match counts("SLURM_TASKS_PER_NODE") {
+        Some(tasks) if variable("SLURM_STEP_NUM_TASKS").is_none() => tasks,
+        _ => cpus.clone(),
     };
-    Ok(Some(
-        hosts
-            .iter()
-            .zip(tasks.into_iter().zip(cpus))
-            .map(entry)
-            .collect(),
-    ))
-}
-
-/// Reads Slurm's `4(x2),1`, if it covers exactly this many nodes.
-fn per_node(text: &str, nodes: usize) -> Option<Vec<u32>> {
-    let mut counts = Vec::new();
-    for item in text.split(',') {
-        let (count, times) = item
-            .trim_end_matches(')')
-            .split_once("(x")
-            .unwrap_or((item, "1"));
-        let times = times
-            .parse()
-            .ok()
-            .filter(|times| *times <= nodes - counts.len())?;
-        counts.extend(std::iter::repeat_n(count.parse::<u32>().ok()?, times));
+    let mut hosts = Vec::new();
+    for (index, name) in names.iter().enumerate() {
+        hosts.push(HostSlots {
+            name,
+            slots: Some(tasks[index]),
+            max_slots: (!oversubscribe).then_some(cpus[index].max(tasks[index])),
+        });
     }
-    (counts.len() == nodes).then_some(counts)
-}
-
-/// Tells whether a name means this machine, without asking a name server.
-pub struct ThisMachine {
-    pub name: String,
-}
-
-impl ThisMachine {
-    pub fn is(&self, host: &str) -> bool {
-        if let Ok(address) = host.parse::<IpAddr>() {
-            let interfaces = rollcall::machine::interfaces().unwrap_or_default();
-            return interfaces.iter().any(|(_, own)| *own == address);
-        }
-        let short = self.name.split('.').next().unwrap_or_default();
-        ["localhost", &self.name, short]
-            .iter()
-            .any(|own| host.eq_ignore_ascii_case(own))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn slurm_counts_must_cover_the_nodes() {
-        assert_eq!(per_node("4(x2),1", 3), Some(vec![4, 4, 1]));
-        assert_eq!(per_node("4(x2)", 3), None);
-        assert_eq!(per_node("4(x99999999999)", 3), None);
-    }
-
-    #[test]
-    fn an_address_is_not_mistaken_for_slots() {
-        let entries = parse_list("fd00::1,[fd00::2]:4,[fd00::3],10.0.0.1:2").unwrap();
-        let read: Vec<_> = entries
-            .iter()
-            .map(|entry| (entry.host.as_str(), entry.slots))
-            .collect();
-        assert_eq!(
-            read,
-            [
-                ("fd00::1", None),
-                ("fd00::2", Some(4)),
-                ("fd00::3", None),
-                ("10.0.0.1", Some(2))
-            ]
-        );
-    }
+    Ok(Some(hosts))
 }

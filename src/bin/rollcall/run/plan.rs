@@ -1,434 +1,234 @@
-//! From the command line, or a spawn request, to the order for each node. Nothing here starts anything.
+//! From the command line, or a spawn request, to the spec of each node. Nothing here starts anything.
 
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
-use rollcall::OnFailure;
-use rollcall::{Config, Layout, Spawn};
+use anyhow::{Context, Result, ensure};
+use rollcall::launch::agent::{Input, NodeOptions, NodeSpec, ProgramSpec, Tags, Variables};
+use rollcall::launch::environment::spawn_variables;
+use rollcall::launch::supervisor::NodeStart;
+use rollcall::{CommandLine, Config, Layout, OnFailure, Rank, Spawn};
 
-use super::habits::split_assignment;
-use super::hosts::{self, Entry, ThisMachine};
+use super::command_line::split_assignment;
+use super::hosts::JobHosts;
 use super::options::{JobOptions, ProgramOptions};
-use super::placement::{Load, Mapping};
-use super::remote::Reach;
-use crate::crew::{self, Input, Order, Program, Style, Tags, Task, Variables};
+use super::remote::LaunchAgent;
 
-/// Ranks for each slot, beyond which a spawn is more likely a runaway than a wish.
-const SPAWN_CROWDING: u32 = 16;
-
-/// A namespace that has its hosts.
-pub struct Placed {
+/// A namespace that the hub knows of.
+pub struct NamespaceSpec {
+    pub contact: String,
     pub layout: Layout,
-    pub tasks: Vec<Task>,
+    /// With no ranks yet.
+    pub programs: Vec<ProgramSpec>,
 }
 
 /// What holds for the whole job, spawns included.
 pub struct Plan {
+    /// The settings as the user chose them.
     pub config: Config,
-    pub reach: Reach,
-    pub load: Load,
-    /// Every host that the job may use.
-    pool: Vec<Entry>,
-    /// The name under which this machine is among them. With simulated nodes, all of them are this machine.
-    here: Option<String>,
-    machine: ThisMachine,
-    simulated: bool,
-    oversubscribe: bool,
-    mapping: Mapping,
+    pub launch_agent: LaunchAgent,
+    pub time_limit: Option<Duration>,
+    pub directory: PathBuf,
+    /// Whether we chose to listen only on loopback, because every host so far is this machine.
+    pub is_loopback_only: bool,
+    /// What flags set for every rank.
     variables: Variables,
-    directory: PathBuf,
-    style: Style,
+    options: NodeOptions,
+    /// Each host's place in the Slurm allocation, if we are in one.
+    slurm_node_ids: HashMap<String, usize>,
 }
 
 impl Plan {
-    /// Also places the first namespace.
-    pub fn new(job: &JobOptions, programs: &[ProgramOptions]) -> Result<(Self, Placed)> {
-        let simulated = job.simulate_nodes.is_some();
-        let mut allocation = if simulated {
-            None
-        } else {
-            hosts::allocation()?
-        };
-        allocation
-            .iter_mut()
-            .flatten()
-            .filter(|_| job.oversubscribe)
-            .for_each(|entry| entry.most = None);
-        let machine = ThisMachine {
-            name: crate::host_name(),
-        };
-        // Ranks must run under slurmd to be confined and accounted for, even on the machine that we are on.
-        let here = if allocation.is_some() {
-            std::env::var("SLURMD_NODENAME").ok()
-        } else {
-            Some(machine.name.clone())
-        };
+    pub fn new(job: &JobOptions, hosts: &JobHosts) -> Result<Self> {
         let variables = job_variables(job)?;
-        let mut plan = Self {
-            config: configure(job, &variables)?,
-            reach: Reach::choose(job.launch_agent.as_deref(), allocation.is_some())?,
-            load: Load::default(),
-            pool: Vec::new(),
-            here,
-            machine,
-            simulated,
-            oversubscribe: job.oversubscribe,
-            mapping: job
-                .ppn
-                .map(Mapping::PerNode)
-                .or(job.map_by)
-                .unwrap_or(Mapping::Slot),
+        let config = configure(job, &variables)?;
+        let mut settings = Vec::new();
+        for (setting, value, origin) in config.describe() {
+            if origin.is_some() {
+                settings.push((setting.name.into(), value.into()));
+            }
+        }
+        let terminal = std::io::stdout().is_terminal();
+        let options = NodeOptions {
+            settings,
+            defaults: default_variables(job, &variables),
+            simulated: job.simulate_nodes.is_some(),
+            binding: job.bind_to,
+            tags: tags(job),
+            terminal,
+            prompts: terminal || hosts.layout.size() == 1,
+        };
+        let allocated = hosts.allocation.iter().flatten().enumerate();
+        Ok(Self {
+            is_loopback_only: hosts.are_all_local && config.settings().interfaces.is_any(),
+            config,
+            launch_agent: LaunchAgent::choose(
+                job.launch_agent.as_deref(),
+                hosts.allocation.is_some(),
+            )?,
+            time_limit: job.timeout.filter(|limit| !limit.is_zero()),
+            directory: std::env::current_dir().context("cannot find the working directory")?,
             variables,
-            directory: std::env::current_dir().context("cannot tell the working directory")?,
-            style: style(job),
-        };
-        let lists = plan.choose_hosts(job, programs, allocation)?;
-        plan.settle_settings()?;
-        let wishes = programs.iter().enumerate().map(|(index, program)| {
-            (
-                &lists[index]
-                    .as_ref()
-                    .or(lists[0].as_ref())
-                    .unwrap_or(&plan.pool)[..],
-                program.ranks,
-            )
-        });
-        let layout = plan.load.place(wishes, plan.mapping)?;
-        plan.style.prompts |= layout.size() == 1;
-        let task = |program: &ProgramOptions| {
-            Ok(plan.task(
-                &program.command,
-                pairs(&program.env, "")?,
-                program.wdir.as_deref(),
-            ))
-        };
-        let tasks = programs.iter().map(task).collect::<Result<_>>()?;
-        Ok((plan, Placed { layout, tasks }))
+            options,
+            slurm_node_ids: allocated
+                .map(|(id, host)| (host.name.clone(), id))
+                .collect(),
+        })
     }
 
-    /// Fills the pool, and returns the hosts of each program that names its own.
-    fn choose_hosts(
-        &mut self,
-        job: &JobOptions,
-        programs: &[ProgramOptions],
-        allocation: Option<Vec<Entry>>,
-    ) -> Result<Vec<Option<Vec<Entry>>>> {
-        let mut lists = Vec::new();
+    pub fn hub_config(&self) -> Result<Config> {
+        let mut config = self.config.clone();
+        if self.is_loopback_only {
+            config.set("interfaces", "lo")?;
+        }
+        Ok(config)
+    }
+
+    /// The programs of the command line.
+    pub fn launched_programs(&self, programs: &[ProgramOptions]) -> Result<Vec<ProgramSpec>> {
+        let mut specs = Vec::new();
         for program in programs {
-            let file = program
-                .hostfile
-                .as_deref()
-                .map(hosts::read_file)
-                .transpose()?
-                .map(|file| self.rename(file));
-            let named = (!program.hosts.is_empty())
-                .then(|| hosts::parse_list(&program.hosts.join(",")).context("--host"));
-            let named = named.transpose()?.map(|named| self.rename(named));
-            let file = file
-                .map(|file| within(file, allocation.as_deref(), "the Slurm allocation"))
-                .transpose()?;
-            lists.push(match (named, file) {
-                (Some(named), None) => Some(within(
-                    named,
-                    allocation.as_deref(),
-                    "the Slurm allocation",
-                )?),
-                (Some(named), Some(file)) => Some(within(named, Some(&file), "the host file")?),
-                (None, file) => file,
+            let variables = pairs(&program.env, "")?;
+            specs.push(self.program(&program.command, variables, program.wdir.as_deref()));
+        }
+        Ok(specs)
+    }
+
+    pub fn spawned_programs(&self, request: &Spawn) -> Vec<ProgramSpec> {
+        let mut specs = Vec::new();
+        for program in &request.programs {
+            let variables = spawn_variables(program, |name| lookup(&self.variables, name));
+            let directory = program.directory.as_ref().map(Path::new);
+            specs.push(self.program(&program.command, variables, directory));
+        }
+        specs
+    }
+
+    fn program(&self, words: &[OsString], own: Variables, directory: Option<&Path>) -> ProgramSpec {
+        let directory = match directory {
+            Some(directory) => self.directory.join(directory),
+            None => self.directory.clone(),
+        };
+        ProgramSpec {
+            command_line: CommandLine {
+                words: words.into(),
+                directory: directory.into(),
+            },
+            variables: [self.variables.clone(), own].concat(),
+            ranks: Vec::new(),
+        }
+    }
+
+    pub fn node_spec(&self, start: &NodeStart, namespace: &NamespaceSpec) -> NodeSpec {
+        let mut programs = Vec::new();
+        for (program, its_ranks) in namespace.programs.iter().zip(namespace.layout.programs()) {
+            let position = |rank| start.ranks.partition_point(|other| other.0 < rank);
+            let ranks = &start.ranks[position(its_ranks.start)..position(its_ranks.end)];
+            programs.push(ProgramSpec {
+                command_line: program.command_line.clone(),
+                variables: if ranks.is_empty() {
+                    Vec::new()
+                } else {
+                    program.variables.clone()
+                },
+                ranks: ranks.into(),
             });
         }
-        let entry = |host, slots| Entry {
-            host,
-            slots: Some(slots),
-            most: None,
+        let input = if start.spawn.is_some() || start.ranks[0] != Rank(0) {
+            Input::Nothing
+        } else if start.is_local && !std::io::stdin().is_terminal() {
+            Input::Shared
+        } else {
+            // A rank leads its own process group, so a terminal would stop it for reading.
+            Input::Forwarded
         };
-        self.pool = match (job.simulate_nodes, &lists[0]) {
-            (Some(nodes), _) => {
-                ensure!(
-                    lists.iter().all(Option::is_none),
-                    "--simulate-nodes cannot be combined with a list of hosts"
-                );
-                let ranks: u64 = programs
-                    .iter()
-                    .map(|program| u64::from(program.ranks.unwrap_or(0)))
-                    .sum();
-                let share = |node| (ranks + u64::from(nodes - node)) / u64::from(nodes);
-                (1..=nodes)
-                    .map(|node| entry(format!("node{node}"), share(node).max(1) as u32))
-                    .collect()
+        let mut spec = NodeSpec {
+            contact: namespace.contact.clone(),
+            namespace: start.namespace,
+            index: start.index,
+            programs,
+            ranks_before: start.ranks_before,
+            ranks_on_machine: start.ranks_on_machine,
+            inherited: Vec::new(),
+            replaces_slurm_variables: false,
+            input,
+            options: self.options.clone(),
+        };
+        if !start.is_local {
+            spec.inherited = self.launch_agent.variables_to_send();
+            if let Some(id) = self.slurm_node_ids.get(&start.host) {
+                spec.replaces_slurm_variables = true;
+                spec.inherited
+                    .push(("SLURM_NODEID".into(), id.to_string().into()));
             }
-            (None, Some(first)) => first.clone(),
-            (None, None) => allocation
-                .unwrap_or_else(|| vec![entry(self.machine.name.clone(), crew::cpus() as u32)]),
-        };
-        for list in lists.iter().skip(1).flatten() {
-            let known = by_host(&self.pool);
-            let new: Vec<_> = list
-                .iter()
-                .filter(|entry| !known.contains_key(&*entry.host))
-                .cloned()
-                .collect();
-            self.pool.extend(new);
         }
-        Ok(lists)
+        spec
     }
-
-    /// Gives each machine one name: ours for this one, and the first spelling for names that differ only in case.
-    fn rename(&self, mut entries: Vec<Entry>) -> Vec<Entry> {
-        let mut spellings = HashMap::new();
-        for entry in &mut entries {
-            let name = self
-                .here
-                .as_ref()
-                .filter(|_| self.machine.is(&entry.host))
-                .unwrap_or(&entry.host);
-            entry.host = spellings
-                .entry(name.to_ascii_lowercase())
-                .or_insert_with(|| name.clone())
-                .clone();
-        }
-        entries
-    }
-
-    /// Makes the choices that depend on the hosts, and notes the settings for the nodes.
-    fn settle_settings(&mut self) -> Result<()> {
-        if self.pool.iter().all(|entry| self.is_here(&entry.host))
-            && self.config.settings().interfaces.is_any()
-        {
-            self.config.set("interfaces", "lo")?;
-            self.variables
-                .push(("ROLLCALL_INTERFACES".into(), "lo".into()));
-        }
-        let is_set = |name: &str| lookup(&self.variables, name).is_some();
-        if self.simulated && !is_set("OMPI_MCA_btl_tcp_if_exclude") {
-            // Open MPI avoids loopback between what it takes for two machines.
-            self.style
-                .defaults
-                .push(("OMPI_MCA_btl_tcp_if_include".into(), "lo".into()));
-        }
-        if is_set("SLURM_NODELIST") {
-            // Open MPI 4 takes any process of an allocation that srun did not start for a job of one.
-            self.style
-                .defaults
-                .push(("OMPI_MCA_schizo".into(), "^orte,slurm".into()));
-        }
-        let given = self
-            .config
-            .describe()
-            .filter(|(_, _, origin)| origin.is_some());
-        self.style.settings = given
-            .map(|(setting, value, _)| (setting.name.into(), value.into()))
-            .collect();
-        Ok(())
-    }
-
-    fn task(&self, command: &[OsString], variables: Variables, directory: Option<&Path>) -> Task {
-        let directory = directory.map_or(self.directory.clone(), |directory| {
-            self.directory.join(directory)
-        });
-        Task {
-            command: command.into(),
-            variables: [self.variables.clone(), variables].concat(),
-            directory: directory.into(),
-        }
-    }
-
-    /// Whether a host's ranks are our own children.
-    pub fn is_here(&self, host: &str) -> bool {
-        self.simulated || self.here.as_deref() == Some(host)
-    }
-
-    /// The slots of all hosts.
-    pub fn universe(&self) -> u32 {
-        self.pool
-            .iter()
-            .map(|entry| entry.slots.unwrap_or(1))
-            .fold(0, u32::saturating_add)
-    }
-
-    /// Places what a rank asks for. A refusal changes nothing.
-    pub fn spawn(&mut self, request: &Spawn) -> Result<Placed> {
-        let (mut lists, mut tasks) = (Vec::new(), Vec::new());
-        for program in &request.programs {
-            let mut list = self.pool.clone();
-            if !program.hosts.is_empty() {
-                let named = hosts::parse_list(&program.hosts.join(","))?;
-                // Each simulated node is this machine, so its real name allows any of them.
-                if !(self.simulated && named.iter().any(|entry| self.machine.is(&entry.host))) {
-                    list = within(self.rename(named), Some(&self.pool), "the job's hosts")?;
-                }
-            }
-            let task = self.task(
-                &program.command,
-                program.environment.clone(),
-                program.directory.as_ref().map(Path::new),
-            );
-            // Found now, a missing program fails the parent's call. Found by a node, it ends the job.
-            if list.iter().all(|entry| self.is_here(&entry.host)) {
-                Program::prepare(&task, &Vec::new(), &Vec::new())?;
-            }
-            lists.push(list);
-            tasks.push(task);
-        }
-        let wishes = lists
-            .iter()
-            .zip(&request.programs)
-            .map(|(list, program)| (&list[..], Some(program.ranks)));
-        let mut load = self.load.clone();
-        let layout = load.place(
-            wishes,
-            if self.mapping == Mapping::Node {
-                Mapping::Node
-            } else {
-                Mapping::Slot
-            },
-        )?;
-        let (total, slots) = (load.total(), self.universe());
-        ensure!(
-            self.oversubscribe || total <= slots.saturating_mul(SPAWN_CROWDING),
-            "no room for {} more ranks: that would make {total} on {slots} slots (see --oversubscribe)",
-            layout.size()
-        );
-        self.load = load;
-        Ok(Placed { layout, tasks })
-    }
-
-    /// The host and order of each node of the namespace that was placed last.
-    pub fn orders(&mut self, placed: &Placed, contact: &str) -> Vec<(String, Order)> {
-        let Placed { layout, tasks } = placed;
-        self.style.namespace += 1;
-        let total = self.load.total() as usize;
-        let mut simulated_before = total - layout.size() as usize;
-        let order = |(index, (host, ranks)): (u32, (String, Vec<u32>))| {
-            let ranks_on_machine = if self.simulated {
-                total
-            } else {
-                self.load.on(&host) as usize
-            };
-            let ranks_before = if self.simulated {
-                simulated_before
-            } else {
-                ranks_on_machine - ranks.len()
-            };
-            simulated_before += ranks.len();
-            let input = match (self.style.namespace, ranks[0]) {
-                // A rank leads its own process group, so a terminal would stop it for reading.
-                (1, 0) if self.is_here(&host) && !std::io::stdin().is_terminal() => Input::Shared,
-                (1, 0) => Input::Forwarded,
-                _ => Input::Nothing,
-            };
-            let program = |rank: &u32| layout.program_of(*rank).0 as usize;
-            let by_program = ranks.chunk_by(|one, next| program(one) == program(next));
-            let tasks = by_program
-                .map(|ranks| (tasks[program(&ranks[0])].clone(), ranks.into()))
-                .collect();
-            let (contact, style) = (contact.into(), self.style.clone());
-            (
-                host,
-                Order {
-                    contact,
-                    index,
-                    tasks,
-                    ranks_before,
-                    ranks_on_machine,
-                    inherited: Vec::new(),
-                    input,
-                    style,
-                },
-            )
-        };
-        (0..)
-            .zip(layout.hosts().iter().zip(layout.ranks_by_node()))
-            .map(order)
-            .collect()
-    }
-}
-
-fn by_host(entries: &[Entry]) -> HashMap<&str, Vec<&Entry>> {
-    let mut hosts = HashMap::<_, Vec<_>>::new();
-    entries
-        .iter()
-        .for_each(|entry| hosts.entry(entry.host.as_str()).or_default().push(entry));
-    hosts
-}
-
-/// Chooses among known hosts. A host that is named once and without slots brings the slots that it has there.
-fn within(named: Vec<Entry>, known: Option<&[Entry]>, what: &str) -> Result<Vec<Entry>> {
-    let Some(known) = known.map(by_host) else {
-        return Ok(named);
-    };
-    let mut entries = Vec::new();
-    let mentions = by_host(&named);
-    for entry in &named {
-        let Some(there) = known.get(&*entry.host) else {
-            bail!("{} is not among the hosts of {what}", entry.host)
-        };
-        let most = there.iter().map(|entry| entry.most).sum();
-        match &mentions[&*entry.host][..] {
-            [Entry { slots: None, .. }] => entries.extend(there.iter().copied().cloned()),
-            // The host's ceiling counts once, however often it is named.
-            [first, ..] if std::ptr::eq(*first, entry) => entries.push(Entry {
-                most,
-                ..entry.clone()
-            }),
-            _ => entries.push(Entry {
-                most: Some(0),
-                ..entry.clone()
-            }),
-        }
-    }
-    Ok(entries)
 }
 
 /// The variables that flags set for every rank.
 fn job_variables(job: &JobOptions) -> Result<Variables> {
-    let mut exported = Vec::new();
-    for (name, value) in job.export.iter().map(|word| split_assignment(word)) {
+    let mut variables = Vec::new();
+    for word in &job.export {
+        let (name, value) = split_assignment(word);
         // Scripts export whatever might matter, so a variable that is not set is no error.
-        exported.extend(
-            value
-                .map(OsString::from)
-                .or_else(|| std::env::var_os(name))
-                .into_iter()
-                .flat_map(|value| [name.into(), value]),
-        );
+        if let Some(value) = value.map(OsString::from).or_else(|| std::env::var_os(name)) {
+            variables.extend(pairs(&[name.into(), value], "")?);
+        }
     }
-    let settings = job
-        .settings
-        .0
-        .iter()
-        .map(|(setting, value)| (setting.variable().into(), value.into()))
-        .collect();
-    Ok([
-        pairs(&exported, "")?,
-        pairs(&job.genv, "")?,
-        pairs(&job.mca, "OMPI_MCA_")?,
-        settings,
-    ]
-    .concat())
+    variables.extend(pairs(&job.genv, "")?);
+    variables.extend(pairs(&job.mca, "OMPI_MCA_")?);
+    for (setting, value) in &job.settings.0 {
+        variables.push((setting.variable().into(), value.into()));
+    }
+    Ok(variables)
 }
 
+/// Reads names and values that alternate.
 fn pairs(words: &[OsString], prefix: &str) -> Result<Variables> {
-    let pair = |pair: &[OsString]| {
-        ensure!(!pair[0].is_empty(), "a variable needs a name");
-        Ok((
-            [OsStr::new(prefix), &pair[0]].join(OsStr::new("")),
-            pair[1].clone(),
-        ))
-    };
-    words.chunks_exact(2).map(pair).collect()
+    let mut variables = Vec::new();
+    for [name, value] in words.as_chunks().0 {
+        ensure!(!name.is_empty(), "a variable needs a name");
+        let name = [OsStr::new(prefix), name].join(OsStr::new(""));
+        variables.push((name, value.clone()));
+    }
+    Ok(variables)
 }
 
 /// A variable as the ranks will see it.
-fn lookup(variables: &Variables, name: &str) -> Option<String> {
-    let given = variables
-        .iter()
-        .rfind(|(known, _)| known == name)
-        .map(|(_, value)| value.clone());
-    given.or_else(|| std::env::var_os(name))?.into_string().ok()
+fn lookup(variables: &Variables, name: &str) -> Option<OsString> {
+    match variables.iter().rfind(|(known, _)| known == name) {
+        Some((_, value)) => Some(value.clone()),
+        None => std::env::var_os(name),
+    }
+}
+
+/// What ranks get unless the user has set it.
+fn default_variables(job: &JobOptions, variables: &Variables) -> Variables {
+    let is_set = |name| lookup(variables, name).is_some();
+    // Into a pipe Python holds its lines back, and a crash loses them. mpirun gives it a terminal.
+    let mut defaults = vec![("PYTHONUNBUFFERED", "1")];
+    if job.simulate_nodes.is_some() && !is_set("OMPI_MCA_btl_tcp_if_exclude") {
+        // Open MPI avoids loopback between what it takes for two machines.
+        defaults.push(("OMPI_MCA_btl_tcp_if_include", "lo"));
+    }
+    if job.simulate_nodes.is_some_and(|nodes| nodes > 1) {
+        // MPICH over libfabric finds the node of another namespace's rank by its real host name. Parents and children
+        // then disagree on who shares a node, and hang once they merge. This variable makes it use no host names. It
+        // also splits a namespace in two, but only one that lies on a single node.
+        defaults.push(("MPIR_CVAR_ODD_EVEN_CLIQUES", "1"));
+    }
+    if is_set("SLURM_NODELIST") {
+        // Open MPI 4 takes any process of an allocation that srun did not start for a job of one.
+        defaults.push(("OMPI_MCA_schizo", "^orte,slurm"));
+    }
+    defaults
+        .into_iter()
+        .map(|(name, value)| (name.into(), value.into()))
+        .collect()
 }
 
 fn configure(job: &JobOptions, variables: &Variables) -> Result<Config> {
@@ -437,7 +237,7 @@ fn configure(job: &JobOptions, variables: &Variables) -> Result<Config> {
     config.set("thread", "no")?;
     // Flags go first so that a bad value is blamed on the flag, and not on the variable that it sets.
     job.settings.apply(&mut config)?;
-    config.read_variables(|name| lookup(variables, name), true)?;
+    config.read_variables(|name| lookup(variables, name)?.into_string().ok(), true)?;
     let is_default = config
         .describe()
         .any(|(setting, _, origin)| setting.name == "kill_on_bad_exit" && origin.is_none());
@@ -447,21 +247,12 @@ fn configure(job: &JobOptions, variables: &Variables) -> Result<Config> {
     Ok(config)
 }
 
-fn style(job: &JobOptions) -> Style {
-    let tags = match (job.tag_output, job.prepend_rank) {
-        (true, _) => Tags::OpenMpi,
-        (_, true) => Tags::Hydra,
-        _ => Tags::None,
-    };
-    let terminal = std::io::stdout().is_terminal();
-    Style {
-        settings: Vec::new(),
-        defaults: Vec::new(),
-        simulated: job.simulate_nodes.is_some(),
-        binding: job.bind_to,
-        tags,
-        terminal,
-        prompts: terminal,
-        namespace: 0,
+fn tags(job: &JobOptions) -> Tags {
+    if job.tag_output {
+        Tags::OpenMpi
+    } else if job.prepend_rank {
+        Tags::Hydra
+    } else {
+        Tags::None
     }
 }

@@ -1,6 +1,6 @@
 //! Command lines as people type them.
 
-use crate::{Desk, run, sorted};
+use crate::{Workdir, run, sorted};
 
 #[test]
 fn every_spelling_of_the_rank_count_works() {
@@ -58,7 +58,7 @@ fn a_link_named_mpirun_or_mpiexec_runs_jobs() {
 
 #[test]
 fn mistakes_are_refused_by_name_before_anything_runs() {
-    let desk = Desk::new();
+    let workdir = Workdir::new();
     for (words, named) in [
         ("-frobnicate touch ran", "\"-frobnicate\""),
         (
@@ -68,7 +68,11 @@ fn mistakes_are_refused_by_name_before_anything_runs() {
         ("-n 0 touch ran", "'0'"),
         ("-n 99999999999 touch ran", "'99999999999'"),
         ("-n 70000 touch ran", "no room for 70000 ranks"),
-        ("-map-by socket touch ran", "ppr:N:node"),
+        ("-map-by seq touch ran", "ppr:N:node"),
+        ("-map-by socket -bind-to core touch ran", "--map-by socket"),
+        ("--report=perhaps touch ran", "\"perhaps\""),
+        ("-l --tag-output touch ran", "--tag-output"),
+        ("--oversubscribe=2 touch ran", "--oversubscribe"),
         ("-bind-to board touch ran", "'board'"),
         ("--transport pigeon touch ran", "--transport"),
         ("--timeout soon touch ran", "'soon'"),
@@ -80,12 +84,48 @@ fn mistakes_are_refused_by_name_before_anything_runs() {
         ("-n", "\"-n\" needs a value"),
         ("", "no program"),
     ] {
-        let outcome = desk.run(&format!("rollcall run {words}"));
-        outcome.exits(2).require(
-            outcome.stderr.contains(named) && !desk.file("ran").exists(),
-            named,
-        );
+        let outcome = workdir.run(&format!("rollcall run {words}"));
+        outcome.exits(2).says(&[named]);
+        outcome.require(outcome.stderr.lines().count() == 1, "one line");
+        assert!(!workdir.file("ran").exists(), "{words}");
     }
+}
+
+#[test]
+fn every_subcommands_errors_are_one_line_that_starts_with_our_name() {
+    for (words, named) in [
+        ("frobnicate", "'frobnicate'"),
+        ("doctor --frobnicate", "'--frobnicate'"),
+        ("bench --time soon", "'soon'"),
+        ("completions", "<SHELL>"),
+        ("manual absent", "absent/rollcall.1"),
+    ] {
+        let outcome = run(&format!("rollcall {words}"));
+        outcome.exits(2).says(&[named]);
+        outcome.require(outcome.stderr.lines().count() == 1, "one line");
+    }
+}
+
+#[test]
+fn a_switch_takes_its_value_from_the_next_word() {
+    let switches = rollcall::SETTINGS
+        .iter()
+        .filter(|setting| matches!(setting.default, "yes" | "no"));
+    for setting in switches {
+        let flag = setting.name.replace('_', "-");
+        let show = format!("printenv {}", setting.variable());
+        for (words, value) in [
+            (format!("-n 1 --{flag} no"), "no\n"),
+            (format!("-{flag} OFF -n 1"), "OFF\n"),
+            (format!("-n 1 --{flag} false --"), "false\n"),
+            (format!("-n 1 --{flag}"), "yes\n"),
+        ] {
+            let outcome = run(&format!("rollcall run {words} {show}"));
+            assert_eq!(outcome.exits(0).stdout, value, "{words}");
+        }
+    }
+    // With nothing after it, the word is the program.
+    run("rollcall run -n 1 --kill-on-bad-exit false").exits(1);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Passing on what ranks write, in whole lines and otherwise unchanged.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
@@ -11,18 +12,24 @@ use nix::sys::stat::Mode;
 use nix::sys::termios::{OutputFlags, SetArg, tcgetattr, tcsetattr};
 use nix::unistd::{pipe2, read};
 
-use super::order::{Style, Tags};
+use rollcall::Rank;
+use rollcall::launch::agent::{NodeSpec, Tags};
+
 use crate::console::{Stream, enlarge_pipe};
 
 /// Takes pieces of text, and writes them with nothing in between.
 pub type Sink = fn(Stream, &[&[u8]]) -> io::Result<()>;
 
-/// A longer line is passed on in parts, so that binary output needs no more memory than this.
+/// A longer line is passed on in pieces, so that binary output needs no more memory than this.
 const LONGEST_LINE: usize = 1 << 20;
 /// Large enough to save system calls, small enough to stay in the cache.
 const READ_SIZE: usize = 256 << 10;
 /// Milliseconds of silence after which an unfinished line counts as a prompt.
 const PROMPT_DELAY: u16 = 100;
+
+/// Reads of each source after [`forward`] is told to finish. They empty the largest pipe or terminal, and no more are
+/// made because a process that left its rank's group may write for ever.
+const LAST_ROUNDS: u32 = 64;
 
 /// One output of one rank.
 pub struct Source {
@@ -32,32 +39,28 @@ pub struct Source {
 
 impl Source {
     /// Also returns the end that the rank writes to.
-    pub fn open(rank: u32, stream: Stream, style: &Style) -> nix::Result<(Self, OwnedFd)> {
-        // C's stdio holds output back unless it sees a terminal. Terminals can run out, and then a pipe will do.
-        let terminal = (style.terminal && stream == Stream::Output)
-            .then(terminal)
-            .and_then(Result::ok);
-        let (descriptor, writer) = terminal.map_or_else(|| pipe2(OFlag::O_CLOEXEC), Ok)?;
-        let other_end = if style.prompts { b'\r' } else { b'\n' };
-        let tag = match (style.tags, stream) {
+    pub fn open(rank: Rank, stream: Stream, spec: &NodeSpec) -> nix::Result<(Self, OwnedFd)> {
+        let options = &spec.options;
+        // Programs colour and flush their output if they see a terminal. Terminals can run out, and then a pipe will do.
+        let (descriptor, writer) = if options.terminal && stream == Stream::Output {
+            terminal().or_else(|_| pipe2(OFlag::O_CLOEXEC))?
+        } else {
+            pipe2(OFlag::O_CLOEXEC)?
+        };
+        let tag = match (options.tags, stream) {
             (Tags::None, _) => String::new(),
             (Tags::Hydra, _) => format!("[{rank}] "),
-            (Tags::OpenMpi, Stream::Output) => format!("[{},{rank}]<stdout>:", style.namespace),
-            (Tags::OpenMpi, Stream::Error) => format!("[{},{rank}]<stderr>:", style.namespace),
+            (Tags::OpenMpi, Stream::Output) => format!("[{},{rank}]<stdout>:", spec.namespace),
+            (Tags::OpenMpi, Stream::Error) => format!("[{},{rank}]<stderr>:", spec.namespace),
         };
-        Ok((
-            Self {
-                descriptor,
-                lines: Lines {
-                    stream,
-                    tag,
-                    other_end,
-                    held: Vec::new(),
-                    mid_line: false,
-                },
-            },
-            writer,
-        ))
+        let lines = Lines {
+            stream,
+            tag,
+            other_end: if options.prompts { b'\r' } else { b'\n' },
+            held: Vec::new(),
+            mid_line: false,
+        };
+        Ok((Self { descriptor, lines }, writer))
     }
 }
 
@@ -103,7 +106,8 @@ impl Lines {
         let Some(last) = text.last().or(self.held.last()) else {
             return Ok(());
         };
-        let mut mid_line = std::mem::replace(&mut self.mid_line, *last != b'\n');
+        let mut needs_tag = !self.mid_line;
+        self.mid_line = *last != b'\n';
         let held = std::mem::take(&mut self.held);
         if self.tag.is_empty() {
             return sink(self.stream, &[&held, text]);
@@ -113,10 +117,11 @@ impl Lines {
             .into_iter()
             .flat_map(|piece| piece.split_inclusive(|byte| *byte == b'\n'))
         {
-            if !std::mem::replace(&mut mid_line, !line.ends_with(b"\n")) {
+            if needs_tag {
                 tagged.extend_from_slice(self.tag.as_bytes());
             }
             tagged.extend_from_slice(line);
+            needs_tag = line.ends_with(b"\n");
         }
         sink(self.stream, &[&tagged])
     }
@@ -127,61 +132,67 @@ impl Lines {
     }
 }
 
-/// Forwards until every source has ended, or until `leave` is closed and what was written by then is out.
-pub fn forward(sources: Vec<Source>, leave: OwnedFd, prompts: bool, sink: Sink) -> io::Result<()> {
+/// Forwards until every source has ended, or until the other end of `finish` is closed and what was written by then
+/// is out.
+pub fn forward(sources: Vec<Source>, finish: OwnedFd, prompts: bool, sink: Sink) -> io::Result<()> {
+    const FINISH: u64 = u64::MAX;
     let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-    for (index, descriptor) in (0..).zip(
-        sources
-            .iter()
-            .map(|source| &source.descriptor)
-            .chain([&leave]),
-    ) {
-        epoll.add(descriptor, EpollEvent::new(EpollFlags::EPOLLIN, index))?;
+    epoll.add(&finish, EpollEvent::new(EpollFlags::EPOLLIN, FINISH))?;
+    let mut open = BTreeMap::new();
+    for (token, source) in (0..).zip(sources) {
+        epoll.add(
+            &source.descriptor,
+            EpollEvent::new(EpollFlags::EPOLLIN, token),
+        )?;
+        open.insert(token, source);
     }
-    let mut sources: Vec<_> = sources.into_iter().map(Some).collect();
-    let mut events = vec![EpollEvent::empty(); sources.len() + 1];
+    let mut events = vec![EpollEvent::empty(); open.len() + 1];
     let mut buffer = vec![0; READ_SIZE];
-    let (mut open, mut may_hold_prompt) = (sources.len(), false);
-    // A process that left its rank's group may write for ever. This many rounds empty the largest pipe or terminal.
+    let mut may_hold_prompt = false;
     let mut rounds_left = None;
-    while open > 0 && rounds_left != Some(0) {
-        let timeout = match rounds_left {
-            Some(_) => EpollTimeout::ZERO,
-            None => may_hold_prompt.then_some(PROMPT_DELAY).into(),
+    while !open.is_empty() && rounds_left != Some(0) {
+        let timeout = if rounds_left.is_some() {
+            EpollTimeout::ZERO
+        } else if may_hold_prompt {
+            PROMPT_DELAY.into()
+        } else {
+            EpollTimeout::NONE
         };
         let ready = match epoll.wait(&mut events, timeout) {
             Err(Errno::EINTR) => continue,
             ready => ready?,
         };
-        rounds_left = rounds_left.map(|rounds: u32| rounds - 1);
+        if let Some(rounds) = &mut rounds_left {
+            *rounds -= 1;
+        }
         may_hold_prompt = prompts && ready > 0;
         if ready == 0 {
-            sources
-                .iter_mut()
-                .flatten()
-                .try_for_each(|source| source.lines.pass_on(b"", sink))?;
+            for source in open.values_mut() {
+                source.lines.pass_on(b"", sink)?;
+            }
         }
         for event in &events[..ready] {
-            let Some(slot) = sources.get_mut(event.data() as usize) else {
-                epoll.delete(&leave)?;
-                rounds_left = Some(64);
+            if event.data() == FINISH {
+                epoll.delete(&finish)?;
+                rounds_left = Some(LAST_ROUNDS);
+            }
+            let Some(source) = open.get_mut(&event.data()) else {
                 continue;
             };
-            let Some(source) = slot else { continue };
             // A terminal ends with an error, a pipe with nothing.
             let length = read(&source.descriptor, &mut buffer).unwrap_or(0);
             if length == 0 {
                 source.lines.finish(sink)?;
                 epoll.delete(&source.descriptor)?;
-                (*slot, open) = (None, open - 1);
-                continue;
+                open.remove(&event.data());
+            } else {
+                enlarge_pipe(source.descriptor.as_fd(), length);
+                source.lines.take(&buffer[..length], sink)?;
             }
-            enlarge_pipe(source.descriptor.as_fd(), length);
-            source.lines.take(&buffer[..length], sink)?;
         }
     }
-    sources
-        .iter_mut()
-        .flatten()
-        .try_for_each(|source| source.lines.finish(sink))
+    for source in open.values_mut() {
+        source.lines.finish(sink)?;
+    }
+    Ok(())
 }
