@@ -2,10 +2,6 @@
 //! passes if nothing panics or hangs. `inputs/` has starting points for the fuzzer, named after their
 //! target. `cargo test` replays them, so an input that finds a fault belongs there too.
 
-#[allow(dead_code)]
-#[path = "../src/bin/rollcall/run/hosts.rs"]
-mod hosts;
-
 use std::time::Duration;
 
 use rollcall::hub::Hub;
@@ -260,7 +256,7 @@ fn text(input: &[u8]) {
 fn files(input: &[u8]) {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, input).unwrap();
-    let _ = hosts::read_file(file.path());
+    let _ = rollcall::launch::hosts::read_file(file.path());
     // An Include would have us read any file of this machine.
     if !input
         .to_ascii_lowercase()
