@@ -13,7 +13,8 @@ use super::{Job, MPI_ENVIRONMENT, Outcome, plugin, rollcall, script};
 pub struct Cluster {
     name: String,
     script: String,
-    keeper: Child,
+    /// `scripts/cluster hold`, which takes the cluster down when its input closes.
+    owner: Child,
 }
 
 impl Cluster {
@@ -42,17 +43,17 @@ impl Cluster {
             .args([&name, "hold", &nodes.to_string()])
             .args(options);
         // In its own group, so that it survives Ctrl-C and cleans up.
-        let mut keeper = command
+        let mut owner = command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .process_group(0)
             .spawn()
             .unwrap();
-        let answer = BufReader::new(keeper.stdout.take().unwrap()).lines().next();
+        let answer = BufReader::new(owner.stdout.take().unwrap()).lines().next();
         let cluster = Self {
             name,
             script,
-            keeper,
+            owner,
         };
         assert!(answer.is_some(), "the cluster did not start");
         cluster
@@ -66,6 +67,11 @@ impl Cluster {
     /// A file in the folder that all hosts and users share, where commands start.
     pub fn file(&self, name: &str) -> PathBuf {
         self.directory().join("work").join(name)
+    }
+
+    /// What a node's slurmd and slurmstepds have logged.
+    pub fn log(&self, node: &str) -> String {
+        fs::read_to_string(self.directory().join(format!("log/{node}.log"))).unwrap()
     }
 
     /// A host's IPv4 address, on its `eth0`.
@@ -131,7 +137,7 @@ fn clean(program: &str) -> Command {
 
 impl Drop for Cluster {
     fn drop(&mut self) {
-        // Closes the keeper's input first.
-        let _ = self.keeper.wait();
+        // Closes the owner's input first.
+        let _ = self.owner.wait();
     }
 }

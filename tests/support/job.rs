@@ -9,17 +9,17 @@ use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 use tempfile::NamedTempFile;
 
-/// Only a hang takes this long, even on a crowded machine. `TEST_PATIENCE` sets other seconds.
-fn patience() -> Duration {
+/// Only a hang takes this long, even on a crowded machine. `TEST_TIMEOUT` sets other seconds.
+fn timeout() -> Duration {
     Duration::from_secs(
-        std::env::var("TEST_PATIENCE").map_or(60, |seconds| seconds.parse().unwrap()),
+        std::env::var("TEST_TIMEOUT").map_or(60, |seconds| seconds.parse().unwrap()),
     )
 }
 
-fn eventually(patience: Duration, mut condition: impl FnMut() -> bool) -> bool {
+fn eventually(timeout: Duration, mut condition: impl FnMut() -> bool) -> bool {
     let began = Instant::now();
     while !condition() {
-        if began.elapsed() > patience {
+        if began.elapsed() > timeout {
             return false;
         }
         std::thread::sleep(Duration::from_millis(10));
@@ -31,7 +31,7 @@ fn eventually(patience: Duration, mut condition: impl FnMut() -> bool) -> bool {
 #[track_caller]
 pub fn await_that(what: &str, condition: impl FnMut() -> bool) {
     assert!(
-        eventually(patience(), condition),
+        eventually(timeout(), condition),
         "gave up waiting until {what}"
     );
 }
@@ -98,7 +98,7 @@ impl Job {
     #[track_caller]
     pub fn await_that(&mut self, what: &str, mut condition: impl FnMut(&Outcome) -> bool) {
         let mut held = false;
-        eventually(patience(), || {
+        eventually(timeout(), || {
             let outcome = self.so_far();
             held = condition(&outcome);
             held || outcome.status.is_some()
@@ -154,6 +154,12 @@ impl Outcome {
         self.require(self.status.is_some_and(|status| status != 0), "a failure")
     }
 
+    /// This is all of its standard output.
+    #[track_caller]
+    pub fn prints(&self, stdout: &str) -> &Self {
+        self.require(self.stdout == stdout, &format!("the output {stdout:?}"))
+    }
+
     /// This many of the test programs said `ok`, and none said `FAIL`.
     #[track_caller]
     pub fn has_oks(&self, count: usize) -> &Self {
@@ -174,7 +180,7 @@ impl Outcome {
         self.exits(0).has_oks(1)
     }
 
-    /// What rollcall told the user.
+    /// The lines that rollcall printed for the user.
     pub fn messages(&self) -> Vec<&str> {
         self.stderr
             .lines()
@@ -182,16 +188,16 @@ impl Outcome {
             .collect()
     }
 
-    /// Exactly one of rollcall's messages has all these parts.
+    /// Exactly one of rollcall's messages has all these texts.
     #[track_caller]
-    pub fn says(&self, parts: &[&str]) -> &Self {
+    pub fn says(&self, texts: &[&str]) -> &Self {
         let matching = self
             .messages()
             .into_iter()
-            .filter(|line| parts.iter().all(|part| line.contains(part)));
+            .filter(|line| texts.iter().all(|text| line.contains(text)));
         self.require(
             matching.count() == 1,
-            &format!("one message with {parts:?}"),
+            &format!("one message with {texts:?}"),
         )
     }
 
