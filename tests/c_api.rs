@@ -134,6 +134,22 @@ fn the_example_launcher_ends_with_the_first_failure() {
 }
 
 #[test]
+fn a_hwloc_that_changes_the_environment_stays_loaded() {
+    let folder = Folder::new();
+    let mut cc = Command::new("cc");
+    cc.current_dir(ROOT)
+        .args(["-shared", "-fPIC", "c-tests/mock_hwloc.c", "-o"])
+        .arg(folder.0.path().join("libhwloc.so.15"));
+    run(&mut cc).exits(0);
+    let mut doctor = folder.command(env!("CARGO_BIN_EXE_rollcall"), "tcp");
+    // These keep the machine's own Slurm and its saved topology out of the test.
+    doctor.envs([("PATH", "/nowhere"), ("HWLOC_COMPONENTS", "mock")]);
+    let outcome = run(doctor.arg("doctor"));
+    let has_scanned = outcome.exits(0).stdout.contains("hardware threads: 3");
+    outcome.require(has_scanned, "the mock's topology");
+}
+
+#[test]
 fn the_c_in_the_docs_runs() {
     let folder = Folder::new();
     for page in ["c-api", "embedding"] {
@@ -249,6 +265,39 @@ mod system {
                 .args((name == "daemon").then_some("300")))
             .exits(0);
         }
+    }
+
+    #[test]
+    fn loading_ucx_leaves_the_host_as_it_was() {
+        let folder = Folder::new();
+        let program = folder.build("c-tests/guest.c", &["-lrollcall", "-ldl"]);
+        let guest = || folder.command(&program, "ucx");
+        run(&mut guest()).exits(0);
+        run(guest().arg("confined")).exits(0);
+        run(guest().env("UCX_HANDLE_ERRORS", "bt")).exits(0);
+
+        let users = tempfile::tempdir().unwrap();
+        let log = users.path().join("log");
+        let settings = format!("UCX_MEM_EVENTS=y\nUCX_LOG_FILE={}\n", log.display());
+        std::fs::write(users.path().join("ucx.conf"), settings).unwrap();
+        run(guest().current_dir(users.path())).exits(0);
+        assert!(!log.exists(), "UCX read the working directory's ucx.conf");
+    }
+
+    #[test]
+    fn a_tmpdir_may_be_writable_through_a_supplementary_group_only() {
+        let folder = Folder::new();
+        let scratch = tempfile::tempdir_in("/tmp").unwrap();
+        // The group exists only in a mount namespace of the test's own.
+        let script = r#"
+            { cat /etc/group; echo scratch:x:54321:nobody; } >"$HOME/group"
+            mount --bind "$HOME/group" /etc/group
+            chgrp 54321 "$2"
+            chmod 770 "$2"
+            exec "$1" "$(id -u nobody)" "$2""#;
+        let mut command = folder.command("unshare", "tcp");
+        command.args(["--mount", "sh", "-ec", script, "sh"]);
+        run(command.arg(folder.c_test("groups")).arg(scratch.path())).exits(0);
     }
 
     fn clean_under_valgrind(transport: &str) {

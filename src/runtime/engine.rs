@@ -15,19 +15,25 @@ use crate::settings::{Path, Settings};
 use crate::transport::{FIRST_OTHER_TOKEN, Network, Receiver, listen, system};
 use crate::util::time::Time;
 
-/// The timer and the waker only end a poll.
+/// For descriptors whose only job is to end a poll: the timer and the waker.
 pub const WAKE: Token = Token(FIRST_OTHER_TOKEN + 1);
 const LISTENER: Token = Token(FIRST_OTHER_TOKEN + 2);
 /// A role numbers its own descriptors from here.
 pub const FIRST_ROLE_TOKEN: usize = FIRST_OTHER_TOKEN + 3;
-/// A timer that is later than this means that we were stopped.
-const SUSPENDED: Duration = Duration::from_secs(1);
+/// A timer that is overdue by more than this means that the process was stopped.
+const SUSPENSION: Duration = Duration::from_secs(1);
+/// Bounds one [`Engine::advance`], so that a busy peer cannot keep the sockets from their turn.
+const MAX_ROUNDS: usize = 16;
 
 /// A state machine, with what only the runtime can do for it.
 pub trait Role: Send + 'static {
+    /// Takes the events of its links' connections.
     fn links(&mut self) -> &mut Links;
+    /// Acts on all the input so far, and on the time.
     fn advance(&mut self, network: &mut Network, now: Time);
+    /// The next piece of work for the network.
     fn poll_action(&mut self) -> Option<Action>;
+    /// When [`Self::advance`] is next needed, if no input comes first.
     fn poll_timeout(&self) -> Option<Time>;
     /// Whether a caller who waits would find something.
     fn has_news(&self) -> bool;
@@ -44,31 +50,33 @@ pub trait Role: Send + 'static {
     }
     /// One of its own descriptors is ready.
     fn ready(&mut self, _token: usize, _network: &mut Network, _now: Time) {}
+    /// Bytes have arrived on any connection.
     fn received(&mut self, id: ConnectionId, bytes: &[u8], now: Time) {
         self.links().handle_bytes(id, bytes, now);
     }
+    /// Any connection is over.
     fn closed(&mut self, id: ConnectionId, cause: Cause, now: Time) {
         self.links().handle_closed(id, cause, now);
     }
 }
 
-/// A role at one moment, as the network sees it.
+/// A role and the current time, which together take the network's events.
 pub struct At<'a, R>(pub &'a mut R, pub Time);
 
 impl<R: Role> Receiver for At<'_, R> {
-    fn accepted_ucx(&mut self) -> ConnectionId {
+    fn handle_ucx_accepted(&mut self) -> ConnectionId {
         self.0.links().handle_accepted(Path::Ucx, None, self.1)
     }
 
-    fn connected(&mut self, id: ConnectionId) {
+    fn handle_connected(&mut self, id: ConnectionId) {
         self.0.links().handle_connected(id, self.1);
     }
 
-    fn received(&mut self, id: ConnectionId, bytes: &[u8]) {
+    fn handle_bytes(&mut self, id: ConnectionId, bytes: &[u8]) {
         self.0.received(id, bytes, self.1);
     }
 
-    fn closed(&mut self, id: ConnectionId, cause: Cause) {
+    fn handle_closed(&mut self, id: ConnectionId, cause: Cause) {
         self.0.closed(id, cause, self.1);
     }
 }
@@ -80,13 +88,16 @@ pub fn watch(registry: &Registry, descriptor: RawFd, token: Token) -> Result<()>
         .map_err(|error| system::error("cannot poll", error))
 }
 
+/// A role with its network and its clock. After any input, call [`Self::advance`].
 pub struct Engine<R> {
     pub role: R,
     pub network: Network,
     listeners: Vec<Socket>,
+    /// The role's time zero.
     origin: Instant,
-    /// It is only ever moved earlier.
     timer: Timer,
+    /// When the timer fires. It is never moved later, since a needless wake-up costs less than a
+    /// system call for each message.
     armed: Option<Time>,
 }
 
@@ -99,9 +110,9 @@ impl<R: Role> Engine<R> {
     ) -> Result<Self> {
         let timer = Timer::new()?;
         watch(&registry, timer.as_fd().as_raw_fd(), WAKE)?;
-        listeners
-            .iter()
-            .try_for_each(|listener| watch(&registry, listener.as_raw_fd(), LISTENER))?;
+        for listener in &listeners {
+            watch(&registry, listener.as_raw_fd(), LISTENER)?;
+        }
         Ok(Self {
             role,
             network: Network::new(registry, settings),
@@ -115,55 +126,53 @@ impl<R: Role> Engine<R> {
     /// Time during which we could not run does not count, or Ctrl-Z would time everybody out.
     pub fn now(&mut self) -> Time {
         let now = self.origin.elapsed();
-        let Some(armed) = self.armed.filter(|armed| now > *armed + SUSPENDED) else {
-            return now;
-        };
-        self.origin += now - armed;
-        armed
+        if let Some(armed) = self.armed
+            && now > armed + SUSPENSION
+        {
+            self.origin += now - armed;
+            return armed;
+        }
+        now
     }
 
     /// Takes in what a poll found.
-    pub fn take(&mut self, events: &Events, now: Time) {
-        self.network.sockets.catch_up(&mut At(&mut self.role, now));
+    pub fn handle_events(&mut self, events: &Events, now: Time) {
+        let receiver = &mut At(&mut self.role, now);
+        self.network.sockets.read_deferred(receiver);
         for event in events {
             match event.token() {
                 WAKE => {}
                 LISTENER => self.accept(now),
-                _ if self.network.ready(event, &mut At(&mut self.role, now)) => {}
+                token if Network::owns(token) => {
+                    self.network
+                        .handle_event(event, &mut At(&mut self.role, now));
+                }
                 Token(token) => self.role.ready(token, &mut self.network, now),
             }
         }
     }
 
-    /// Lets the state machine act, and sets the timer.
-    pub fn settle(&mut self, now: Time) {
-        let mut is_behind = true;
-        // Bounded, so that a busy peer cannot keep the sockets from their turn.
-        for _ in 0..16 {
+    /// Lets the role act, sends what it has queued, and sets the timer.
+    pub fn advance(&mut self, now: Time) {
+        // Flushing can itself give the role input, such as a message from UCX or a failed write.
+        let mut has_input = true;
+        for _ in 0..MAX_ROUNDS {
             self.role.advance(&mut self.network, now);
-            self.perform();
-            is_behind = self.network.flush(&mut At(&mut self.role, now));
-            if !is_behind {
+            self.perform_actions();
+            has_input = self.network.flush(&mut At(&mut self.role, now));
+            if !has_input {
                 break;
             }
         }
         if self.role.is_over() {
             self.shut_down();
         }
-        self.armed = self.armed.filter(|armed| *armed > now);
-        let deadline = if is_behind || self.network.is_behind() {
+        let deadline = if has_input || self.network.has_deferred_work() {
             Some(now)
         } else {
             self.role.poll_timeout()
         };
-        if let Some(deadline) =
-            deadline.filter(|deadline| self.armed.is_none_or(|armed| *deadline < armed))
-        {
-            self.armed = self
-                .timer
-                .set(deadline.saturating_sub(now))
-                .then_some(deadline);
-        }
+        self.set_timer(deadline, now);
     }
 
     /// Closes every port and connection.
@@ -172,7 +181,17 @@ impl<R: Role> Engine<R> {
         self.network.shut_down();
     }
 
-    fn perform(&mut self) {
+    fn set_timer(&mut self, deadline: Option<Time>, now: Time) {
+        self.armed = self.armed.filter(|armed| *armed > now);
+        if let Some(deadline) = deadline
+            && self.armed.is_none_or(|armed| deadline < armed)
+        {
+            let is_set = self.timer.set(deadline.saturating_sub(now));
+            self.armed = is_set.then_some(deadline);
+        }
+    }
+
+    fn perform_actions(&mut self) {
         while let Some(action) = self.role.poll_action() {
             self.network.perform(action);
         }
@@ -180,21 +199,21 @@ impl<R: Role> Engine<R> {
 
     fn accept(&mut self, now: Time) {
         for index in 0..self.listeners.len() {
-            while let Some(accepted) = listen::accept(&self.listeners[index]).transpose() {
-                let Ok((socket, from)) =
-                    accepted.inspect_err(|error| self.role.cannot_accept(error, now))
-                else {
-                    break;
-                };
-                let id = self
-                    .role
-                    .links()
-                    .handle_accepted(Path::Tcp, Some(from.ip()), now);
-                self.network.sockets.add_link(id, socket);
-                // A node's hello is usually there already, and sets it apart from any strangers behind it.
-                self.network.sockets.read(id, &mut At(&mut self.role, now));
-                self.perform();
+            if let Err(error) = self.accept_from(index, now) {
+                self.role.cannot_accept(&error, now);
             }
         }
+    }
+
+    fn accept_from(&mut self, listener: usize, now: Time) -> Result<()> {
+        while let Some((socket, from)) = listen::accept(&self.listeners[listener])? {
+            let links = self.role.links();
+            let id = links.handle_accepted(Path::Tcp, Some(from.ip()), now);
+            self.network.sockets.add_link(id, socket);
+            // A node's hello is usually there already, so it is answered before strangers can crowd it out.
+            self.network.sockets.read(id, &mut At(&mut self.role, now));
+            self.perform_actions();
+        }
+        Ok(())
     }
 }

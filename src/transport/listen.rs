@@ -29,68 +29,88 @@ pub struct Listeners {
 pub fn interfaces() -> Result<Vec<(String, IpAddr)>> {
     let all = nix::ifaddrs::getifaddrs()
         .map_err(|error| system::error("cannot list the network interfaces", error))?;
-    let usable = all
-        .filter(|interface| interface.flags.contains(InterfaceFlags::IFF_UP))
-        .filter_map(|interface| {
-            let address = interface.address?;
-            let six = address
-                .as_sockaddr_in6()
-                .map(|six| six.ip())
-                .filter(|six| !six.is_unicast_link_local())
-                .map(IpAddr::from);
-            Some((
-                interface.interface_name,
-                address
-                    .as_sockaddr_in()
-                    .map(|four| four.ip().into())
-                    .or(six)?,
-            ))
-        });
-    Ok(usable.collect())
+    let mut usable = Vec::new();
+    for interface in all.filter(|interface| interface.flags.contains(InterfaceFlags::IFF_UP)) {
+        let Some(address) = interface.address else {
+            continue;
+        };
+        if let Some(v4) = address.as_sockaddr_in() {
+            usable.push((interface.interface_name, v4.ip().into()));
+        } else if let Some(v6) = address.as_sockaddr_in6()
+            && !v6.ip().is_unicast_link_local()
+        {
+            usable.push((interface.interface_name, v6.ip().into()));
+        }
+    }
+    Ok(usable)
 }
 
 /// Listens as the settings say, or with `loopback_only` where only this machine can call.
 pub fn listen(settings: &Settings, loopback_only: bool) -> Result<Listeners> {
-    let mut chosen = vec![IpAddr::from(Ipv4Addr::LOCALHOST)];
-    if !loopback_only {
-        let allowed = interfaces()?
-            .into_iter()
-            .filter(|(name, address)| settings.interfaces.allows(name, *address));
-        chosen = allowed.map(|(_, address)| address).collect();
+    let addresses = if loopback_only {
+        vec![Ipv4Addr::LOCALHOST.into()]
+    } else {
+        allowed_addresses(settings)?
+    };
+    if settings.interfaces.is_any() && !addresses[0].is_loopback() {
+        listen_everywhere(&addresses, settings)
+    } else {
+        listen_on_each(&addresses, settings)
     }
-    chosen.sort_by_key(|address| (address.is_loopback(), address.is_ipv6()));
-    let first = *chosen
-        .first()
-        .ok_or_else(|| invalid("ROLLCALL_INTERFACES matches no interface that is up"))?;
-    // To another machine, our loopback address is its own.
-    chosen.retain(|address| !address.is_loopback() || *address == first);
-    chosen.truncate(Contact::MOST_ADDRESSES);
+}
 
-    if settings.interfaces.is_any() && !first.is_loopback() {
-        let any = if chosen.iter().any(IpAddr::is_ipv6) {
-            Ipv6Addr::UNSPECIFIED.into()
-        } else {
-            Ipv4Addr::UNSPECIFIED.into()
-        };
-        let (socket, bound) = bind(any, settings.ports.clone())?;
-        let addresses = chosen
-            .into_iter()
-            .map(|address| SocketAddr::new(address, bound.port()))
-            .collect();
-        return Ok(Listeners {
-            sockets: vec![socket],
-            addresses,
-        });
+/// The addresses to offer, likeliest first. There is at least one.
+fn allowed_addresses(settings: &Settings) -> Result<Vec<IpAddr>> {
+    let mut addresses = Vec::new();
+    for (name, address) in interfaces()? {
+        if settings.interfaces.allows(&name, address) {
+            addresses.push(address);
+        }
     }
-    let (bound, failed): (Vec<_>, Vec<_>) = chosen
-        .into_iter()
-        .map(|address| bind(address, settings.ports.clone()))
-        .partition(Result::is_ok);
-    if let Some(Err(error)) = failed.into_iter().next().filter(|_| bound.is_empty()) {
-        return Err(error);
+    addresses.sort_by_key(|address| (address.is_loopback(), address.is_ipv6()));
+    let Some(&first) = addresses.first() else {
+        return Err(invalid(
+            "ROLLCALL_INTERFACES matches no interface that is up",
+        ));
+    };
+    // To another machine, our loopback address is its own.
+    addresses.retain(|address| !address.is_loopback() || *address == first);
+    addresses.truncate(Contact::MOST_ADDRESSES);
+    Ok(addresses)
+}
+
+/// One socket on the wildcard address serves all of them.
+fn listen_everywhere(addresses: &[IpAddr], settings: &Settings) -> Result<Listeners> {
+    let wildcard = if addresses.iter().any(IpAddr::is_ipv6) {
+        Ipv6Addr::UNSPECIFIED.into()
+    } else {
+        Ipv4Addr::UNSPECIFIED.into()
+    };
+    let (socket, bound) = bind(wildcard, settings.ports.clone())?;
+    let with_port = |address: &IpAddr| SocketAddr::new(*address, bound.port());
+    Ok(Listeners {
+        sockets: vec![socket],
+        addresses: addresses.iter().map(with_port).collect(),
+    })
+}
+
+/// Fails only if no address can be used.
+fn listen_on_each(addresses: &[IpAddr], settings: &Settings) -> Result<Listeners> {
+    let mut listeners = Listeners::default();
+    let mut first_error = None;
+    for address in addresses {
+        match bind(*address, settings.ports.clone()) {
+            Ok((socket, bound)) => {
+                listeners.sockets.push(socket);
+                listeners.addresses.push(bound);
+            }
+            Err(error) => first_error = first_error.or(Some(error)),
+        }
     }
-    let (sockets, addresses) = bound.into_iter().flatten().unzip();
-    Ok(Listeners { sockets, addresses })
+    match first_error {
+        Some(error) if listeners.sockets.is_empty() => Err(error),
+        _ => Ok(listeners),
+    }
 }
 
 /// Listens on one address, on a free port of the range or on any.
@@ -134,22 +154,19 @@ fn bind_to(address: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
 /// Takes the next connection, and where it comes from.
 pub fn accept(listener: &Socket) -> Result<Option<(Socket, SocketAddr)>> {
     loop {
-        match listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) {
-            Ok((socket, from)) => {
-                return Ok(from.as_socket().map(|from| {
-                    (
-                        socket,
-                        SocketAddr::new(from.ip().to_canonical(), from.port()),
-                    )
-                }));
-            }
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    io::ErrorKind::ConnectionAborted | io::ErrorKind::Interrupted
-                ) => {}
-            Err(error) => return Err(system::error("cannot accept a connection", error)),
-        }
+        let (socket, from) = match listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) {
+            Ok(accepted) => accepted,
+            Err(error) => match error.kind() {
+                io::ErrorKind::WouldBlock => return Ok(None),
+                io::ErrorKind::ConnectionAborted | io::ErrorKind::Interrupted => continue,
+                _ => return Err(system::error("cannot accept a connection", error)),
+            },
+        };
+        let Some(mut from) = from.as_socket() else {
+            return Ok(None);
+        };
+        // An IPv6 listener sees its IPv4 callers at mapped addresses.
+        from.set_ip(from.ip().to_canonical());
+        return Ok(Some((socket, from)));
     }
 }

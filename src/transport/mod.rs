@@ -5,6 +5,7 @@ mod sockets;
 pub mod system;
 pub mod ucx;
 
+use mio::event::Event;
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 
@@ -20,14 +21,14 @@ const UCX: Token = Token(FIRST_OTHER_TOKEN);
 
 /// Takes what happens on connections.
 pub trait Receiver {
-    /// Somebody has opened a channel over UCX.
-    fn accepted_ucx(&mut self) -> ConnectionId;
+    /// Somebody has opened a channel over UCX. Returns the number that it is to have.
+    fn handle_ucx_accepted(&mut self) -> ConnectionId;
     /// A dial has reached a listener.
-    fn connected(&mut self, id: ConnectionId);
+    fn handle_connected(&mut self, id: ConnectionId);
     /// Bytes have arrived.
-    fn received(&mut self, id: ConnectionId, bytes: &[u8]);
+    fn handle_bytes(&mut self, id: ConnectionId, bytes: &[u8]);
     /// A connection is over.
-    fn closed(&mut self, id: ConnectionId, cause: Cause);
+    fn handle_closed(&mut self, id: ConnectionId, cause: Cause);
 }
 
 /// All the connections of one node or hub.
@@ -49,55 +50,74 @@ impl Network {
     /// Starts our one UCX worker, and returns its address.
     pub fn start_ucx(&mut self, settings: &Settings) -> Result<bytes::Bytes> {
         let ucx = Ucx::start(settings)?;
-        let registered = self.sockets.registry().register(
-            &mut SourceFd(&ucx.descriptor()),
-            UCX,
-            Interest::READABLE,
-        );
-        registered.map_err(|error| system::error("cannot poll UCX", error))?;
+        self.sockets
+            .registry()
+            .register(&mut SourceFd(&ucx.descriptor()), UCX, Interest::READABLE)
+            .map_err(|error| system::error("cannot poll UCX", error))?;
         Ok(self.ucx.insert(ucx).address())
     }
 
     /// Carries out an action. Bytes are only queued, until [`Self::flush`].
     pub fn perform(&mut self, action: Action) {
-        match (action, &mut self.ucx) {
-            (Action::Dial(id, Address::Tcp(address)), _) => self.sockets.dial(id, address),
-            (Action::Dial(id, Address::Ucx(address)), Some(ucx)) => ucx.dial(id, address),
-            (Action::Dial(_, Address::Ucx(_)), None) => {}
-            (Action::Write(id, bytes), Some(ucx)) if ucx.has(id) => ucx.write(id, bytes),
-            (Action::Write(id, bytes), _) => self.sockets.write(id, bytes),
-            (Action::Close(id) | Action::Reset(id), Some(ucx)) if ucx.has(id) => ucx.close(id),
-            (Action::Close(id), _) => self.sockets.close(id),
-            (Action::Reset(id), _) => self.sockets.reset(id),
-        }
-    }
-
-    /// Serves a descriptor that is ready. Returns whether it was one of ours.
-    pub fn ready(&mut self, event: &mio::event::Event, receiver: &mut impl Receiver) -> bool {
-        match (event.token(), &mut self.ucx) {
-            (UCX, Some(ucx)) => ucx.wake(),
-            (Token(token @ ..FIRST_OTHER_TOKEN), _) => {
-                self.sockets
-                    .ready(ConnectionId(token as u64), event, receiver)
+        match action {
+            Action::Dial(id, Address::Tcp(address)) => self.sockets.dial(id, address),
+            Action::Dial(id, Address::Ucx(address)) => {
+                if let Some(ucx) = &mut self.ucx {
+                    ucx.dial(id, address);
+                }
             }
-            _ => return false,
+            Action::Write(id, bytes) => match self.ucx_of(id) {
+                Some(ucx) => ucx.write(id, bytes),
+                None => self.sockets.write(id, bytes),
+            },
+            Action::Close(id) => match self.ucx_of(id) {
+                Some(ucx) => ucx.close(id),
+                None => self.sockets.close(id),
+            },
+            Action::Reset(id) => match self.ucx_of(id) {
+                Some(ucx) => ucx.close(id),
+                None => self.sockets.reset(id),
+            },
         }
-        true
     }
 
-    /// Sends what is queued. Returns whether the receiver was told anything meanwhile.
+    /// Whether a token is that of a connection or of UCX.
+    pub fn owns(token: Token) -> bool {
+        token <= UCX
+    }
+
+    /// Takes a poll's event for a token that it [owns](Self::owns).
+    pub fn handle_event(&mut self, event: &Event, receiver: &mut impl Receiver) {
+        if event.token() != UCX {
+            let id = ConnectionId(event.token().0 as u64);
+            self.sockets.handle_event(id, event, receiver);
+        } else if let Some(ucx) = &mut self.ucx {
+            ucx.wake();
+        }
+    }
+
+    /// Sends what is queued. Returns whether the receiver was given anything meanwhile.
     pub fn flush(&mut self, receiver: &mut impl Receiver) -> bool {
-        self.sockets.flush(receiver) | self.ucx.as_mut().is_some_and(|ucx| ucx.progress(receiver))
+        let mut has_reported = self.sockets.flush(receiver);
+        if let Some(ucx) = &mut self.ucx {
+            has_reported |= ucx.progress(receiver);
+        }
+        has_reported
     }
 
-    /// Whether work was put off so that others could have their turn.
-    pub fn is_behind(&self) -> bool {
-        self.sockets.is_behind() || self.ucx.as_ref().is_some_and(Ucx::is_behind)
+    /// Whether work was put off so that others could have their turn. No descriptor announces it.
+    pub fn has_deferred_work(&self) -> bool {
+        self.sockets.has_deferred_reads() || self.ucx.as_ref().is_some_and(Ucx::is_awake)
     }
 
     /// Closes everything.
     pub fn shut_down(&mut self) {
         self.sockets.close_all();
         self.ucx = None;
+    }
+
+    /// The UCX worker, if this connection is one of its channels.
+    fn ucx_of(&mut self, id: ConnectionId) -> Option<&mut Ucx> {
+        self.ucx.as_mut().filter(|ucx| ucx.has_channel(id))
     }
 }

@@ -1,4 +1,4 @@
-//! Stream sockets that never block: links over TCP, and clients over TCP and Unix sockets.
+//! Stream sockets that never block, over TCP or within the machine.
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice, Read};
@@ -7,6 +7,7 @@ use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
+use mio::event::Event;
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 use rustc_hash::FxHashMap;
@@ -24,45 +25,32 @@ const FIRST_READ_SIZE: usize = 16 << 10;
 const READS_PER_TURN: usize = 8;
 const PIECES_PER_WRITE: usize = 64;
 
-struct Connection {
-    socket: Socket,
-    queue: VecDeque<Bytes>,
-    connecting: bool,
-    /// Whether it is polled for room to write. Usually not, since that wakes us for nothing.
-    blocked: bool,
-    /// Whether the other end has hung up, so that reading must go on to the end.
-    hung_up: bool,
-    /// libpmix leaves Nagle's algorithm on, and so waits 40 ms for an acknowledgement that no reply carries.
-    wants_quick_ack: bool,
-    unanswered: bool,
-}
-
 /// A table of connections, polled edge-triggered.
 pub struct Sockets {
     registry: Registry,
-    patience: Duration,
+    /// How long a link is idle before the kernel probes the other end.
+    keepalive_time: Duration,
     connections: FxHashMap<ConnectionId, Connection>,
     buffer: Vec<u8>,
-    /// Those that were read from or written to since the last flush.
-    touched: Vec<ConnectionId>,
-    /// Those that may have more to read.
-    unread: Vec<ConnectionId>,
-    failed: Vec<(ConnectionId, Cause)>,
+    /// Those that have bytes to send or to acknowledge at the next flush.
+    to_flush: Vec<ConnectionId>,
+    /// Those that used up their turn, and may have more to read.
+    deferred_reads: Vec<ConnectionId>,
+    /// Those that ended, until the next flush reports them.
+    ended: Vec<(ConnectionId, Cause)>,
 }
 
 impl Sockets {
     /// `timeout` is how long an unreachable node is waited for.
     pub(super) fn new(registry: Registry, timeout: Duration) -> Self {
-        let patience = (timeout / 4).clamp(Duration::from_secs(1), Duration::from_secs(10));
-        let (connections, touched, unread, failed) = Default::default();
         Self {
             registry,
-            patience,
-            connections,
+            keepalive_time: (timeout / 4).clamp(Duration::from_secs(1), Duration::from_secs(10)),
+            connections: FxHashMap::default(),
             buffer: vec![0; FIRST_READ_SIZE],
-            touched,
-            unread,
-            failed,
+            to_flush: Vec::new(),
+            deferred_reads: Vec::new(),
+            ended: Vec::new(),
         }
     }
 
@@ -73,253 +61,293 @@ impl Sockets {
 
     /// Takes an accepted connection of a link.
     pub fn add_link(&mut self, id: ConnectionId, socket: Socket) {
-        let added = self
-            .watch_over(&socket)
-            .and_then(|()| self.add(id, socket, false, false));
-        self.check(id, added);
+        match self.enable_keepalive(&socket) {
+            Ok(()) => self.add(id, Connection::new(socket)),
+            Err(error) => self.fail(id, error),
+        }
     }
 
-    /// Takes a client's connection.
+    /// Takes a connection that brings requests. It is not read while its replies are backed up.
     pub fn add_client(&mut self, id: ConnectionId, socket: Socket, is_tcp: bool) {
-        let added = self.add(id, socket, false, is_tcp);
-        self.check(id, added);
+        let connection = Connection {
+            pauses_when_blocked: true,
+            wants_quick_ack: is_tcp,
+            ..Connection::new(socket)
+        };
+        self.add(id, connection);
     }
 
-    /// Reads what a connection has, whether or not it was said to be ready.
+    /// Reads what a connection has, whether or not a poll found it ready.
     pub fn read(&mut self, id: ConnectionId, receiver: &mut impl Receiver) {
         let Some(connection) = self.connections.get_mut(&id) else {
             return;
         };
-        // A client that does not read its replies is not read either.
-        if id.is_client() && connection.blocked && !connection.hung_up {
+        if connection.pauses_when_blocked && connection.is_blocked && !connection.has_hung_up {
             return;
         }
         for _ in 0..READS_PER_TURN {
-            match (&connection.socket).read(&mut self.buffer) {
+            let length = match (&connection.socket).read(&mut self.buffer) {
                 Ok(0) => return self.end(id, Cause::Closed),
-                Ok(length) => {
-                    receiver.received(id, &self.buffer[..length]);
-                    connection.unanswered = connection.wants_quick_ack;
-                    self.touched.extend(connection.unanswered.then_some(id));
-                    if length == self.buffer.len() {
-                        self.buffer.resize(READ_SIZE, 0);
-                    } else if !connection.hung_up {
-                        return;
-                    }
-                }
+                Ok(length) => length,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(error) => return self.check(id, Err(error)),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                Err(error) => return self.fail(id, error),
+            };
+            receiver.handle_bytes(id, &self.buffer[..length]);
+            if connection.wants_quick_ack {
+                connection.owes_ack = true;
+                self.to_flush.push(id);
+            }
+            if length == self.buffer.len() {
+                self.buffer.resize(READ_SIZE, 0);
+            } else if !connection.has_hung_up {
+                // A short read has emptied the socket, so the next bytes bring a new event.
+                return;
             }
         }
-        self.unread.push(id);
+        self.deferred_reads.push(id);
     }
 
-    /// Gives the connections that had more to read another turn.
-    pub fn catch_up(&mut self, receiver: &mut impl Receiver) {
-        std::mem::take(&mut self.unread)
-            .into_iter()
-            .for_each(|id| self.read(id, receiver));
+    /// Gives another turn to the connections that had more to read.
+    pub fn read_deferred(&mut self, receiver: &mut impl Receiver) {
+        for id in std::mem::take(&mut self.deferred_reads) {
+            self.read(id, receiver);
+        }
     }
 
-    pub(super) fn is_behind(&self) -> bool {
-        !self.unread.is_empty()
+    pub(super) fn has_deferred_reads(&self) -> bool {
+        !self.deferred_reads.is_empty()
     }
 
     pub(super) fn dial(&mut self, id: ConnectionId, address: SocketAddr) {
-        let dialed = Socket::new(
-            Domain::for_address(address),
-            Type::STREAM.nonblocking(),
-            None,
-        )
-        .and_then(|socket| {
-            socket.set_tcp_nodelay(true)?;
-            self.watch_over(&socket)?;
-            match socket.connect(&address.into()) {
-                Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
-                _ => self.add(id, socket, true, false),
+        match self.begin_connecting(address) {
+            Ok(socket) => {
+                let connection = Connection {
+                    is_connecting: true,
+                    is_blocked: true,
+                    ..Connection::new(socket)
+                };
+                self.add(id, connection);
             }
-        });
-        self.check(id, dialed);
+            Err(error) => self.fail(id, error),
+        }
     }
 
     pub(super) fn write(&mut self, id: ConnectionId, bytes: Chunks) {
         let Some(connection) = self.connections.get_mut(&id) else {
             return;
         };
-        self.touched
-            .extend(connection.queue.is_empty().then_some(id));
-        connection
-            .queue
-            .extend(bytes.into_iter().filter(|piece| !piece.is_empty()));
-        connection.unanswered = false;
+        if connection.queue.is_empty() {
+            self.to_flush.push(id);
+        }
+        let pieces = bytes.into_iter().filter(|piece| !piece.is_empty());
+        connection.queue.extend(pieces);
+        connection.owes_ack = false;
     }
 
-    /// Last words are sent if there is room for them.
+    /// What is still queued is sent if the kernel has room for it.
     pub(super) fn close(&mut self, id: ConnectionId) {
-        if let Some(mut connection) = self.connections.remove(&id) {
-            let _ = connection.connecting || connection.send().is_ok();
-            // A forked child that has yet to exec keeps the socket open, and with it this registration.
-            let _ = self
-                .registry
-                .deregister(&mut SourceFd(&connection.socket.as_raw_fd()));
+        let Some(mut connection) = self.connections.remove(&id) else {
+            return;
+        };
+        if !connection.is_connecting {
+            let _ = connection.send();
         }
+        // A forked child that has yet to exec keeps the socket open, and with it this registration.
+        let descriptor = connection.socket.as_raw_fd();
+        let _ = self.registry.deregister(&mut SourceFd(&descriptor));
     }
 
     pub(super) fn reset(&mut self, id: ConnectionId) {
-        self.connections
-            .get(&id)
-            .map(|connection| connection.socket.set_linger(Some(Duration::ZERO)));
+        if let Some(connection) = self.connections.get(&id) {
+            let _ = connection.socket.set_linger(Some(Duration::ZERO));
+        }
         self.close(id);
     }
 
     pub(super) fn close_all(&mut self) {
-        self.connections
-            .keys()
-            .copied()
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|id| self.close(id));
+        let ids: Vec<_> = self.connections.keys().copied().collect();
+        for id in ids {
+            self.close(id);
+        }
     }
 
-    pub(super) fn ready(
+    pub(super) fn handle_event(
         &mut self,
         id: ConnectionId,
-        event: &mio::event::Event,
+        event: &Event,
         receiver: &mut impl Receiver,
     ) {
         let Some(connection) = self.connections.get_mut(&id) else {
             return;
         };
-        if connection.connecting {
-            if let Some(error) = connection.socket.take_error().unwrap_or_else(Some) {
-                return self.check(id, Err(error));
+        if connection.is_connecting {
+            if let Ok(Some(error)) | Err(error) = connection.socket.take_error() {
+                return self.fail(id, error);
             }
-            connection.connecting = false;
-            receiver.connected(id);
+            connection.is_connecting = false;
+            receiver.handle_connected(id);
         }
-        connection.hung_up |= event.is_read_closed() || event.is_error();
-        self.touched.extend(event.is_writable().then_some(id));
-        if event.is_readable() || connection.hung_up {
+        connection.has_hung_up |= event.is_read_closed() || event.is_error();
+        if event.is_writable() {
+            self.to_flush.push(id);
+        }
+        if event.is_readable() || connection.has_hung_up {
             self.read(id, receiver);
         }
     }
 
     /// Writes what can be written, and reports the connections that ended. Returns whether any did.
     pub(super) fn flush(&mut self, receiver: &mut impl Receiver) -> bool {
-        for index in 0..self.touched.len() {
-            let id = self.touched[index];
-            let Some(connection) = self
-                .connections
-                .get_mut(&id)
-                .filter(|connection| !connection.connecting)
-            else {
-                continue;
-            };
-            if let Err(error) = connection
-                .send()
-                .and_then(|()| connection.poll_for_room(id, &self.registry))
-            {
-                // What it sent before it went away still counts.
-                while let Ok(length @ 1..) = (&connection.socket).read(&mut self.buffer) {
-                    receiver.received(id, &self.buffer[..length]);
-                }
-                self.check(id, Err(error));
-            }
+        for index in 0..self.to_flush.len() {
+            self.flush_one(self.to_flush[index], receiver);
         }
-        for id in &self.touched {
-            if let Some(connection) = self
-                .connections
-                .get_mut(id)
-                .filter(|connection| connection.unanswered)
+        // After all the replies, so that none of them waits for these system calls.
+        for id in self.to_flush.drain(..) {
+            if let Some(connection) = self.connections.get_mut(&id)
+                && connection.owes_ack
             {
-                connection.unanswered = false;
+                connection.owes_ack = false;
                 let _ = connection.socket.set_tcp_quickack(true);
             }
         }
-        self.touched.clear();
-        let any = !self.failed.is_empty();
-        self.failed
-            .drain(..)
-            .for_each(|(id, cause)| receiver.closed(id, cause));
-        any
-    }
-
-    /// Has the kernel notice a peer that is cut off. It answers for a process that is only stopped.
-    fn watch_over(&self, socket: &Socket) -> io::Result<()> {
-        socket.set_tcp_keepalive(
-            &TcpKeepalive::new()
-                .with_time(self.patience)
-                .with_interval(Duration::from_secs(1)),
-        )?;
-        socket.set_tcp_user_timeout(Some(self.patience + Duration::from_secs(2)))
-    }
-
-    fn add(
-        &mut self,
-        id: ConnectionId,
-        socket: Socket,
-        connecting: bool,
-        wants_quick_ack: bool,
-    ) -> io::Result<()> {
-        self.registry.register(
-            &mut SourceFd(&socket.as_raw_fd()),
-            Token(id.0 as usize),
-            interest(connecting),
-        )?;
-        let queue = VecDeque::new();
-        self.connections.insert(
-            id,
-            Connection {
-                socket,
-                queue,
-                connecting,
-                blocked: connecting,
-                hung_up: false,
-                wants_quick_ack,
-                unanswered: false,
-            },
-        );
-        Ok(())
-    }
-
-    fn check(&mut self, id: ConnectionId, result: io::Result<()>) {
-        match result {
-            Ok(()) => {}
-            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
-                self.end(id, Cause::Refused)
-            }
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => self.end(id, Cause::Closed),
-            Err(error) => self.end(id, Cause::Failed(system::cause(error))),
+        let any_ended = !self.ended.is_empty();
+        for (id, cause) in self.ended.drain(..) {
+            receiver.handle_closed(id, cause);
         }
+        any_ended
+    }
+
+    fn flush_one(&mut self, id: ConnectionId, receiver: &mut impl Receiver) {
+        let Some(connection) = self.connections.get_mut(&id) else {
+            return;
+        };
+        if connection.is_connecting {
+            return;
+        }
+        if let Err(error) = connection.flush(id, &self.registry) {
+            // What the other end sent before it went away still counts.
+            while let Ok(length @ 1..) = (&connection.socket).read(&mut self.buffer) {
+                receiver.handle_bytes(id, &self.buffer[..length]);
+            }
+            self.fail(id, error);
+        }
+    }
+
+    fn begin_connecting(&self, address: SocketAddr) -> io::Result<Socket> {
+        let domain = Domain::for_address(address);
+        let socket = Socket::new(domain, Type::STREAM.nonblocking(), None)?;
+        socket.set_tcp_nodelay(true)?;
+        self.enable_keepalive(&socket)?;
+        match socket.connect(&address.into()) {
+            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+            _ => Ok(socket),
+        }
+    }
+
+    /// Has the kernel notice a machine that is cut off. A process that is only stopped does not count
+    /// as one, because its kernel answers for it.
+    fn enable_keepalive(&self, socket: &Socket) -> io::Result<()> {
+        let keepalive = TcpKeepalive::new()
+            .with_time(self.keepalive_time)
+            .with_interval(Duration::from_secs(1));
+        socket.set_tcp_keepalive(&keepalive)?;
+        socket.set_tcp_user_timeout(Some(self.keepalive_time + Duration::from_secs(2)))
+    }
+
+    fn add(&mut self, id: ConnectionId, connection: Connection) {
+        let descriptor = connection.socket.as_raw_fd();
+        let source = &mut SourceFd(&descriptor);
+        if let Err(error) = self
+            .registry
+            .register(source, token(id), connection.interest())
+        {
+            return self.fail(id, error);
+        }
+        self.connections.insert(id, connection);
+    }
+
+    fn fail(&mut self, id: ConnectionId, error: io::Error) {
+        let cause = match error.kind() {
+            io::ErrorKind::ConnectionRefused => Cause::Refused,
+            io::ErrorKind::BrokenPipe => Cause::Closed,
+            _ => Cause::Failed(system::cause(error)),
+        };
+        self.end(id, cause);
     }
 
     fn end(&mut self, id: ConnectionId, cause: Cause) {
         self.close(id);
-        self.failed.push((id, cause));
+        self.ended.push((id, cause));
     }
 }
 
-fn interest(blocked: bool) -> Interest {
-    if blocked {
-        Interest::READABLE | Interest::WRITABLE
-    } else {
-        Interest::READABLE
-    }
+fn token(id: ConnectionId) -> Token {
+    Token(id.0 as usize)
+}
+
+struct Connection {
+    socket: Socket,
+    queue: VecDeque<Bytes>,
+    is_connecting: bool,
+    /// Whether it is polled for room to write. Usually not, since that wakes us for nothing.
+    is_blocked: bool,
+    /// Whether the other end has hung up, so that reading must go on to the end.
+    has_hung_up: bool,
+    /// Keeps one who sends requests and reads no replies from growing `queue` without bound.
+    pauses_when_blocked: bool,
+    /// libpmix leaves Nagle's algorithm on. After a request that has no reply, its next would wait
+    /// 40 ms for our kernel's delayed acknowledgement.
+    wants_quick_ack: bool,
+    /// Whether it wants one, and nothing was written since the last read.
+    owes_ack: bool,
 }
 
 impl Connection {
+    fn new(socket: Socket) -> Self {
+        Self {
+            socket,
+            queue: VecDeque::new(),
+            is_connecting: false,
+            is_blocked: false,
+            has_hung_up: false,
+            pauses_when_blocked: false,
+            wants_quick_ack: false,
+            owes_ack: false,
+        }
+    }
+
+    fn interest(&self) -> Interest {
+        if self.is_blocked {
+            Interest::READABLE | Interest::WRITABLE
+        } else {
+            Interest::READABLE
+        }
+    }
+
+    /// Sends what it can, and polls for room only while something is left.
+    fn flush(&mut self, id: ConnectionId, registry: &Registry) -> io::Result<()> {
+        self.send()?;
+        let is_blocked = !self.queue.is_empty();
+        if self.is_blocked != is_blocked {
+            self.is_blocked = is_blocked;
+            // Registering again also reports the bytes that came while reading was paused.
+            let descriptor = self.socket.as_raw_fd();
+            registry.reregister(&mut SourceFd(&descriptor), token(id), self.interest())?;
+        }
+        Ok(())
+    }
+
     fn send(&mut self) -> io::Result<()> {
         while !self.queue.is_empty() {
-            let mut pieces = [IoSlice::new(&[]); PIECES_PER_WRITE];
-            let count = pieces
-                .iter_mut()
-                .zip(&self.queue)
-                .map(|(slot, piece)| *slot = IoSlice::new(piece))
-                .count();
+            let mut slices = [IoSlice::new(&[]); PIECES_PER_WRITE];
+            for (slice, piece) in slices.iter_mut().zip(&self.queue) {
+                *slice = IoSlice::new(piece);
+            }
+            let slices = &slices[..self.queue.len().min(PIECES_PER_WRITE)];
             let mut sent = match self
                 .socket
-                .send_vectored_with_flags(&pieces[..count], libc::MSG_NOSIGNAL)
+                .send_vectored_with_flags(slices, libc::MSG_NOSIGNAL)
             {
                 Ok(sent) => sent,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
@@ -329,24 +357,60 @@ impl Connection {
             while let Some(piece) = self.queue.pop_front_if(|piece| piece.len() <= sent) {
                 sent -= piece.len();
             }
-            self.queue
-                .front_mut()
-                .into_iter()
-                .for_each(|piece| piece.advance(sent));
+            if let Some(piece) = self.queue.front_mut() {
+                piece.advance(sent);
+            }
         }
         Ok(())
     }
+}
 
-    /// Registering again also reports what came while a blocked client was not read.
-    fn poll_for_room(&mut self, id: ConnectionId, registry: &Registry) -> io::Result<()> {
-        if self.blocked != self.queue.is_empty() {
-            return Ok(());
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[derive(Default)]
+    struct Collector(Vec<u8>);
+
+    impl Receiver for Collector {
+        fn handle_ucx_accepted(&mut self) -> ConnectionId {
+            unreachable!("sockets have no UCX")
         }
-        self.blocked = !self.blocked;
-        registry.reregister(
-            &mut SourceFd(&self.socket.as_raw_fd()),
-            Token(id.0 as usize),
-            interest(self.blocked),
-        )
+
+        fn handle_connected(&mut self, _: ConnectionId) {}
+
+        fn handle_bytes(&mut self, _: ConnectionId, bytes: &[u8]) {
+            self.0.extend(bytes);
+        }
+
+        fn handle_closed(&mut self, _: ConnectionId, cause: Cause) {
+            panic!("{cause}");
+        }
+    }
+
+    #[test]
+    fn a_client_is_not_read_while_its_replies_are_backed_up() {
+        let poll = mio::Poll::new().unwrap();
+        let mut sockets = Sockets::new(poll.registry().try_clone().unwrap(), Duration::ZERO);
+        let (ours, mut client) = Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap();
+        ours.set_nonblocking(true).unwrap();
+        let (id, mut received) = (ConnectionId(1), Collector::default());
+        sockets.add_client(id, ours, false);
+
+        let mut unread = 8 << 20;
+        sockets.write(id, vec![vec![0; unread].into()]);
+        sockets.flush(&mut received);
+        client.write_all(b"request").unwrap();
+        sockets.read(id, &mut received);
+        assert_eq!(received.0, b"");
+
+        while unread > 0 {
+            unread -= client.read(&mut [0; 1 << 16]).unwrap();
+            sockets.flush_one(id, &mut received);
+        }
+        sockets.read(id, &mut received);
+        assert_eq!(received.0, b"request");
     }
 }

@@ -3,23 +3,24 @@
 
 use std::time::{Duration, Instant};
 
-/// So many leave one by one, which keeps requests and replies prompt.
-const PROMPT: u32 = 8;
+/// The first so many leave one by one, so that a request and its reply are never delayed.
+const SENT_SINGLY: u32 = 8;
 /// A longer pause between two sends ends a burst.
-const PAUSE: Duration = Duration::from_micros(50);
-const MOST_BYTES: usize = 256 << 10;
-/// The next send lets go of what has been held this long. If none comes, our thread does so after twice that.
+const MAX_PAUSE: Duration = Duration::from_micros(50);
+const MAX_HELD_BYTES: usize = 256 << 10;
+/// The next send lets go of what has been held this long. If none comes, the background thread does
+/// so after twice that.
 pub const HOLD: Duration = Duration::from_micros(100);
 
 /// What becomes of a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Departure {
+pub enum Decision {
     /// It leaves, with any that were held.
-    Now,
+    Send,
     /// It is the first to be held.
-    First,
-    /// It joins those that are.
-    Later,
+    StartHolding,
+    /// It joins those that are held.
+    KeepHolding,
 }
 
 /// The sends to one rank since the program last did anything else.
@@ -27,98 +28,98 @@ pub enum Departure {
 pub struct Burst {
     rank: u32,
     count: u32,
-    /// When the last send returned.
-    pub last: Instant,
-    /// Since when some are held, and their bytes.
-    held: Option<(Instant, usize)>,
+    last_send: Instant,
+    /// `None` while nothing is held.
+    held_since: Option<Instant>,
+    held_bytes: usize,
 }
 
 impl Burst {
-    /// Counts a send, which continues `previous` or begins afresh.
-    pub fn after(
-        previous: Option<Self>,
-        rank: u32,
-        bytes: usize,
-        now: Instant,
-    ) -> (Self, Departure) {
-        let previous = previous.filter(|burst| burst.rank == rank && now - burst.last <= PAUSE);
-        let (count, before) = previous.map_or((1, None), |burst| {
-            (burst.count.saturating_add(1), burst.held)
-        });
-        let held = Some(before.map_or((now, bytes), |(since, held)| {
-            (since, held.saturating_add(bytes))
-        }));
-        let held = held
-            .filter(|(since, bytes)| count > PROMPT && now - *since < HOLD && *bytes < MOST_BYTES);
-        let departure = match (before, held) {
-            (_, None) => Departure::Now,
-            (None, _) => Departure::First,
-            _ => Departure::Later,
-        };
-        (
-            Self {
+    /// The burst that a send to `rank` belongs to: `previous` if it continues that, or else a new one.
+    pub fn for_send(previous: Option<Self>, rank: u32, now: Instant) -> Self {
+        match previous {
+            Some(burst) if burst.rank == rank && now - burst.last_send <= MAX_PAUSE => burst,
+            _ => Self {
                 rank,
-                count,
-                last: now,
-                held,
+                count: 0,
+                last_send: now,
+                held_since: None,
+                held_bytes: 0,
             },
-            departure,
-        )
+        }
+    }
+
+    /// Counts a send.
+    pub fn add(&mut self, bytes: usize, now: Instant) -> Decision {
+        self.count = self.count.saturating_add(1);
+        self.last_send = now;
+        self.held_bytes = self.held_bytes.saturating_add(bytes);
+        let is_overdue = self.held_since.is_some_and(|since| now - since >= HOLD);
+        if self.count <= SENT_SINGLY || is_overdue || self.held_bytes >= MAX_HELD_BYTES {
+            self.held_since = None;
+            self.held_bytes = 0;
+            Decision::Send
+        } else if self.held_since.is_none() {
+            self.held_since = Some(now);
+            Decision::StartHolding
+        } else {
+            Decision::KeepHolding
+        }
+    }
+
+    /// The time that a send spent in the kernel is no pause of the program's.
+    pub fn mark_sent(&mut self, now: Instant) {
+        self.last_send = now;
     }
 
     /// Whether any of its messages have yet to leave.
     pub fn is_holding(&self) -> bool {
-        self.held.is_some()
+        self.held_since.is_some()
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::Departure::*;
+    use super::Decision::*;
     use super::*;
 
-    /// What becomes of these sends, each a rank, bytes and microseconds since the last, after a prompt start.
-    fn departures(sends: &[(u32, usize, u64)]) -> Vec<Departure> {
-        let (mut burst, mut now) = (None, Instant::now());
-        let all = [(0, 8, 1); PROMPT as usize]
-            .iter()
-            .chain(sends)
-            .map(|(rank, bytes, pause)| {
-                now += Duration::from_micros(*pause);
-                let (next, departure) = Burst::after(burst.take(), *rank, *bytes, now);
-                burst = Some(next);
-                departure
-            });
-        let mut all: Vec<_> = all.collect();
-        assert!(
-            all.drain(..PROMPT as usize)
-                .all(|departure| departure == Now)
-        );
-        all
+    /// What becomes of these sends once a burst has begun. Each is a rank, a size, and the
+    /// microseconds since the one before.
+    fn decisions(sends: &[(u32, usize, u64)]) -> Vec<Decision> {
+        let (mut previous, mut now) = (None, Instant::now());
+        let mut send = |(rank, bytes, pause)| {
+            now += Duration::from_micros(pause);
+            let burst = Burst::for_send(previous.take(), rank, now);
+            previous.insert(burst).add(bytes, now)
+        };
+        for _ in 0..SENT_SINGLY {
+            assert_eq!(send((0, 8, 1)), Send);
+        }
+        sends.iter().copied().map(send).collect()
     }
 
     #[test]
     fn messages_are_held_only_briefly_and_only_up_to_a_size() {
         assert_eq!(
-            departures(&[(0, 8, 40); 5]),
-            [First, Later, Later, Now, First]
+            decisions(&[(0, 8, 40); 5]),
+            [StartHolding, KeepHolding, KeepHolding, Send, StartHolding]
         );
         assert_eq!(
-            departures(&[(0, MOST_BYTES / 2, 1); 3]),
-            [First, Now, First]
+            decisions(&[(0, MAX_HELD_BYTES / 2, 1); 3]),
+            [StartHolding, Send, StartHolding]
         );
-        assert_eq!(departures(&[(0, MOST_BYTES, 1)]), [Now]);
+        assert_eq!(decisions(&[(0, MAX_HELD_BYTES, 1)]), [Send]);
     }
 
     #[test]
     fn a_pause_or_another_rank_ends_a_burst() {
         assert_eq!(
-            departures(&[(0, 8, 1), (0, 8, 51), (0, 8, 1)]),
-            [First, Now, Now]
+            decisions(&[(0, 8, 1), (0, 8, 51), (0, 8, 1)]),
+            [StartHolding, Send, Send]
         );
         assert_eq!(
-            departures(&[(0, 8, 1), (1, 8, 1), (0, 8, 1)]),
-            [First, Now, Now]
+            decisions(&[(0, 8, 1), (1, 8, 1), (0, 8, 1)]),
+            [StartHolding, Send, Send]
         );
     }
 }

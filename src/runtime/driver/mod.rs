@@ -1,54 +1,50 @@
-//! Who runs the event loop: a caller that waits, or else our own thread.
+//! Decides which thread runs the event loop: a caller that waits, or else a background thread.
 //!
-//! A caller that waits polls by itself, so nothing stands between the network and it. The thread
-//! only steps in when nobody has for a moment. A panic ends this one job, and goes no further.
+//! A caller that waits polls by itself, so no other thread stands between it and the network. The
+//! background thread steps in only when no caller has polled for a moment. A panic ends this one job,
+//! and goes no further.
 
+mod background;
 mod burst;
 mod shared;
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use socket2::Socket;
 
-use self::burst::{Burst, Departure, HOLD};
-use self::shared::{Shared, Summons};
+use self::background::BackgroundThread;
+use self::burst::{Burst, Decision, HOLD};
+use self::shared::Shared;
 use super::Config;
 use super::engine::Role;
 use crate::error::Result;
-use crate::transport::{Network, system};
+use crate::transport::Network;
 use crate::util::time::Time;
 
+/// A role that any thread may call.
 pub struct Driver<R: Role> {
+    /// `None` if the setting `thread` is off.
+    background: Option<BackgroundThread>,
     shared: Arc<Shared<R>>,
-    thread: Option<(JoinHandle<()>, Arc<Summons>)>,
 }
 
 impl<R: Role> Driver<R> {
     pub fn new(role: R, listeners: Vec<Socket>, config: &Config) -> Result<Self> {
         let shared = Arc::new(Shared::new(role, listeners, config)?);
-        let mut driver = Self {
-            shared: shared.clone(),
-            thread: None,
+        let background = if config.settings().thread {
+            Some(BackgroundThread::start(shared.clone())?)
+        } else {
+            None
         };
-        if config.settings().thread {
-            let summons = Arc::new(Summons::new()?);
-            let heard = summons.clone();
-            driver.thread = Some((
-                system::spawn("rollcall", move || drop(shared.serve(&heard)))?,
-                summons,
-            ));
-        }
-        Ok(driver)
+        Ok(Self { background, shared })
     }
 
     /// Does something to the state machine, and carries out what follows.
     pub fn call<T>(&self, work: impl FnOnce(&mut R, &mut Network, Time) -> Result<T>) -> Result<T> {
-        self.shared
-            .call(self.shared.lock(), work)
-            .map(|(_, outcome)| outcome)
+        let (_state, outcome) = self.shared.call(self.shared.lock(), work)?;
+        Ok(outcome)
     }
 
     /// The same, for work that queues a message to a rank. In a [`Burst`], that is held back for a moment.
@@ -59,64 +55,73 @@ impl<R: Role> Driver<R> {
         work: impl FnOnce(&mut R, Time) -> Result<T>,
     ) -> Result<T> {
         let mut state = self.shared.lock();
-        let (mut burst, departure) = Burst::after(state.burst.take(), rank, bytes, Instant::now());
-        // Only our own thread can send them once the caller has turned to other things.
-        let summons = self
-            .thread
-            .as_ref()
-            .filter(|_| !state.is_polling())
-            .map(|(_, summons)| summons);
-        let is_held = summons.is_some_and(|summons| match departure {
-            Departure::Now => false,
-            Departure::First => summons.release.set(2 * HOLD),
-            Departure::Later => true,
-        });
-        if is_held {
+        let now = Instant::now();
+        let mut burst = Burst::for_send(state.burst.take(), rank, now);
+        let decision = burst.add(bytes, now);
+        if !state.is_polling() && self.can_hold(decision) {
             let outcome = self
                 .shared
-                .guard(&mut state, |engine, now| work(&mut engine.role, now))?;
+                .run(&mut state, |engine, now| work(&mut engine.role, now))?;
             state.burst = Some(burst);
             return outcome;
         }
         let (mut state, outcome) = self.shared.call(state, |role, _, now| work(role, now))?;
-        burst.last = Instant::now();
-        state.burst = Some(burst).filter(|_| departure == Departure::Now);
+        if decision == Decision::Send {
+            burst.mark_sent(Instant::now());
+            state.burst = Some(burst);
+        }
         Ok(outcome)
     }
 
+    /// A message is held only if the background thread is sure to send it, since the caller may never
+    /// call again.
+    fn can_hold(&self, decision: Decision) -> bool {
+        let Some(background) = &self.background else {
+            return false;
+        };
+        match decision {
+            Decision::Send => false,
+            Decision::StartHolding => background.flush_after(2 * HOLD),
+            Decision::KeepHolding => true,
+        }
+    }
+
     /// Runs the loop until `find` finds something. `None` if the time is up, or after [`Self::wake`].
-    /// When it finds nothing, it must leave the state machine nothing to do.
+    ///
+    /// The state machine is not advanced after a `find` that finds nothing, so such a `find` must not
+    /// give it anything to do.
     pub fn wait<T>(
         &self,
         timeout: Option<Duration>,
         mut find: impl FnMut(&mut R, Time) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        let (mut state, mut has_looked) = (self.shared.lock(), false);
+        let mut state = self.shared.lock();
         if state.burst.take().is_some_and(|burst| burst.is_holding()) {
-            self.shared.settle(&mut state)?;
+            self.shared.advance(&mut state)?;
         }
+        let mut has_polled = false;
         loop {
-            // Settling can bring news, so none may come between a look that finds nothing and the poll.
             let found = self
                 .shared
-                .guard(&mut state, |engine, now| find(&mut engine.role, now))??;
+                .run(&mut state, |engine, now| find(&mut engine.role, now))??;
             if found.is_some() {
-                self.shared.settle(&mut state)?;
-            }
-            let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-            if found.is_some()
-                || std::mem::take(&mut state.woken)
-                || (has_looked && left == Some(Duration::ZERO))
-            {
+                self.shared.advance(&mut state)?;
                 return Ok(found);
             }
-            has_looked = true;
+            // Advancing here could produce the very thing that we wait for, as when UCX delivers a
+            // message while it sends. The poll below would then sleep with it unseen.
+            let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            let is_time_up = has_polled && left == Some(Duration::ZERO);
+            if std::mem::take(&mut state.is_woken) || is_time_up {
+                return Ok(None);
+            }
             state = if state.is_polling() {
-                self.shared.follow(state, left)
+                self.shared.wait_for_poller(state, left)
             } else {
-                self.shared.tend(state, left)?
+                self.shared.poll_as_caller(state, left)?
             };
+            has_polled = true;
         }
     }
 
@@ -128,10 +133,8 @@ impl<R: Role> Driver<R> {
     ) -> Result<Option<T>> {
         let began = Instant::now();
         loop {
-            let found = self.wait(
-                timeout.map(|timeout| timeout.saturating_sub(began.elapsed())),
-                &mut find,
-            )?;
+            let left = timeout.map(|timeout| timeout.saturating_sub(began.elapsed()));
+            let found = self.wait(left, &mut find)?;
             if found.is_some() || timeout.is_some_and(|timeout| began.elapsed() >= timeout) {
                 return Ok(found);
             }
@@ -143,9 +146,9 @@ impl<R: Role> Driver<R> {
         self.shared.wake();
     }
 
-    /// Readable when a wait with no timeout would do something.
+    /// Readable when a wait with a timeout of zero would do something.
     pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
-        self.shared.descriptor()
+        self.shared.host_descriptor()
     }
 
     /// Closes every port and connection, and gives a last look at the state machine.
@@ -156,22 +159,13 @@ impl<R: Role> Driver<R> {
     }
 }
 
-impl<R: Role> Drop for Driver<R> {
-    fn drop(&mut self) {
-        if let Some((thread, summons)) = self.thread.take() {
-            let _ = summons.stop.write(1);
-            let _ = thread.join();
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::error::Error;
     use crate::link::{Action, Links};
 
-    /// Has something new whenever it is settled, as UCX may.
+    /// Has something new whenever it is advanced, as UCX may.
     struct Counter(u32);
 
     impl Role for Counter {
@@ -201,14 +195,15 @@ mod tests {
     }
 
     #[test]
-    fn a_waiter_looks_after_every_settling() {
+    fn a_waiter_looks_after_every_advance() {
         let mut config = Config::new();
         config.set("thread", "no").unwrap();
-        let (driver, mut seen) = (
-            Driver::new(Counter(0), Vec::new(), &config).unwrap(),
-            Vec::new(),
-        );
-        let look = |counter: &mut Counter, _| Ok((seen.push(counter.0), None::<()>).1);
+        let driver = Driver::new(Counter(0), Vec::new(), &config).unwrap();
+        let mut seen = Vec::new();
+        let look = |counter: &mut Counter, _| {
+            seen.push(counter.0);
+            Ok(None::<()>)
+        };
         assert_eq!(driver.wait(Some(Duration::ZERO), look), Ok(None));
         assert_eq!(seen, [1, 2]);
     }

@@ -1,4 +1,4 @@
-//! The engine behind its lock: taking turns to poll, and telling the other threads what came of it.
+//! The engine behind its lock. One thread at a time polls, and the others wait for its result.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -6,7 +6,6 @@ use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use mio::{Events, Poll};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use socket2::Socket;
@@ -16,59 +15,55 @@ use super::burst::Burst;
 use crate::error::{Error, Result};
 use crate::runtime::Config;
 use crate::runtime::engine::{Engine, Role, WAKE, watch};
-use crate::runtime::timer::Timer;
-use crate::transport::{Network, system};
+use crate::transport::Network;
+use crate::transport::system::{self, catch_panic};
 use crate::util::time::Time;
 
-/// Our thread leaves the loop to callers for this many milliseconds after one has run it.
-const COURTESY: u8 = 2;
-/// A call that need not wait still polls if nobody has for this long.
-const NEGLECT: Duration = Duration::from_micros(200);
-
-pub struct State<R> {
-    pub engine: Engine<R>,
-    /// Taken out by whoever is polling.
-    poller: Option<(Poll, Events)>,
-    /// When a caller last polled.
-    polled: Instant,
-    /// Any other work on the engine ends it, and sends what it holds.
-    pub burst: Option<Burst>,
-    /// Threads that wait for the one that is polling.
-    followers: usize,
-    pub woken: bool,
-    /// Whether `Shared::outer` shows that there is news.
-    announced: bool,
-    panic: Option<Error>,
-}
+/// A call that need not wait still polls first, if no caller has for this long.
+const MAX_POLL_INTERVAL: Duration = Duration::from_micros(200);
+const EVENTS_PER_POLL: usize = 256;
 
 pub struct Shared<R> {
     state: Mutex<State<R>>,
-    turned: Condvar,
-    /// Whether a caller has polled since our thread last looked.
-    is_tended: AtomicBool,
+    /// Notified when a poll has ended, and its events are handled.
+    poll_ended: Condvar,
+    /// Whether a caller has polled since the background thread last looked.
+    caller_has_polled: AtomicBool,
+    /// Ends the poll of another thread.
     waker: EventFd,
-    /// The poller's own descriptor, which is readable when it has work.
-    inner: OwnedFd,
-    /// What the host polls: the inner descriptor, and one that is readable while there is news.
-    outer: OnceLock<(Epoll, EventFd)>,
+    /// Readable when a poll would find something.
+    poller_descriptor: OwnedFd,
+    /// Made when the host first asks for it.
+    host_descriptor: OnceLock<HostDescriptor>,
     log: Option<Dispatch>,
 }
 
-/// What wakes our own thread even while callers run the loop.
-pub struct Summons {
-    pub stop: EventFd,
-    /// For messages that a burst holds back.
-    pub release: Timer,
+pub struct State<R> {
+    pub engine: Engine<R>,
+    /// Any other work on the engine ends it, and sends what it holds.
+    pub burst: Option<Burst>,
+    /// Whether the current wait, or else the next, is to return.
+    pub is_woken: bool,
+    /// Taken out by whoever is polling.
+    poller: Option<(Poll, Events)>,
+    last_caller_poll: Instant,
+    /// How many threads wait on [`Shared::poll_ended`].
+    waiters: usize,
+    /// Whether [`HostDescriptor::pending`] is readable.
+    is_pending_shown: bool,
+    /// After a panic, every call gives this error.
+    panic: Option<Error>,
 }
 
-impl Summons {
-    pub fn new() -> Result<Self> {
-        Ok(Self {
-            stop: event_descriptor()?,
-            release: Timer::new()?,
-        })
-    }
+/// What a host with an event loop of its own polls.
+struct HostDescriptor {
+    /// Holds the poller's descriptor and `pending`.
+    epoll: Epoll,
+    /// Readable while the role has something for its caller.
+    pending: EventFd,
 }
+
+type Guard<'a, R> = MutexGuard<'a, State<R>>;
 
 impl<R> State<R> {
     /// Whether some thread is polling.
@@ -77,50 +72,52 @@ impl<R> State<R> {
     }
 }
 
-fn event_descriptor() -> Result<EventFd> {
+pub fn event_descriptor() -> Result<EventFd> {
     EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
         .map_err(|error| system::error("cannot make an event descriptor", error))
 }
 
-type Guard<'a, R> = MutexGuard<'a, State<R>>;
+impl HostDescriptor {
+    fn new(poller: BorrowedFd<'_>) -> Result<Self> {
+        let failed = |error| system::error("cannot make a descriptor to poll", error);
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(failed)?;
+        let pending = event_descriptor()?;
+        for descriptor in [poller, pending.as_fd()] {
+            let readable = EpollEvent::new(EpollFlags::EPOLLIN, 0);
+            epoll.add(descriptor, readable).map_err(failed)?;
+        }
+        Ok(Self { epoll, pending })
+    }
+}
 
 impl<R: Role> Shared<R> {
     pub fn new(role: R, listeners: Vec<Socket>, config: &Config) -> Result<Self> {
         let failed = |error| system::error("cannot make an event loop", error);
-        let (poll, waker) = (Poll::new().map_err(failed)?, event_descriptor()?);
-        watch(poll.registry(), waker.as_raw_fd(), WAKE)?;
-        let inner = poll
-            .registry()
-            .as_fd()
-            .try_clone_to_owned()
-            .map_err(failed)?;
-        let engine = Engine::new(
-            role,
-            listeners,
-            poll.registry().try_clone().map_err(failed)?,
-            config.settings(),
-        )?;
-        let poller = Some((poll, Events::with_capacity(256)));
+        let poll = Poll::new().map_err(failed)?;
+        let registry = poll.registry().try_clone().map_err(failed)?;
+        let poller_descriptor = registry.as_fd().try_clone_to_owned().map_err(failed)?;
+        let waker = event_descriptor()?;
+        watch(&registry, waker.as_raw_fd(), WAKE)?;
         let state = State {
-            engine,
-            poller,
-            polled: Instant::now(),
+            engine: Engine::new(role, listeners, registry, config.settings())?,
             burst: None,
-            followers: 0,
-            woken: false,
-            announced: false,
+            is_woken: false,
+            poller: Some((poll, Events::with_capacity(EVENTS_PER_POLL))),
+            last_caller_poll: Instant::now(),
+            waiters: 0,
+            is_pending_shown: false,
             panic: None,
         };
         let shared = Self {
             state: Mutex::new(state),
-            turned: Condvar::new(),
-            is_tended: AtomicBool::new(false),
+            poll_ended: Condvar::new(),
+            caller_has_polled: AtomicBool::new(false),
             waker,
-            inner,
-            outer: OnceLock::new(),
+            poller_descriptor,
+            host_descriptor: OnceLock::new(),
             log: config.dispatch(),
         };
-        shared.settle(&mut shared.lock())?;
+        shared.advance(&mut shared.lock())?;
         Ok(shared)
     }
 
@@ -128,106 +125,120 @@ impl<R: Role> Shared<R> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Does a caller's work on the role, and carries out what follows.
     pub fn call<'a, T>(
         &'a self,
         mut state: Guard<'a, R>,
         work: impl FnOnce(&mut R, &mut Network, Time) -> Result<T>,
     ) -> Result<(Guard<'a, R>, T)> {
-        if !state.is_polling() && state.polled.elapsed() > NEGLECT {
-            state = self.tend(state, Some(Duration::ZERO))?;
+        if !state.is_polling() && state.last_caller_poll.elapsed() > MAX_POLL_INTERVAL {
+            state = self.poll_as_caller(state, Some(Duration::ZERO))?;
         }
-        let outcome = self.run(&mut state, |engine, now| {
+        let outcome = self.run_and_advance(&mut state, |engine, now| {
             work(&mut engine.role, &mut engine.network, now)
         })??;
         Ok((state, outcome))
     }
 
-    /// Carries out what the state machine has queued.
-    pub fn settle(&self, state: &mut State<R>) -> Result<()> {
-        self.run(state, |_, _| ())
+    /// Carries out what the role has queued.
+    pub fn advance(&self, state: &mut State<R>) -> Result<()> {
+        self.run_and_advance(state, |_, _| ())
     }
 
-    /// Does some work on the engine and settles it. Another thread's poll would not notice the news.
-    fn run<T>(
+    /// Does work on the engine with the job's log in place, catches a panic, and wakes those who wait.
+    pub fn run<T>(
         &self,
         state: &mut State<R>,
         work: impl FnOnce(&mut Engine<R>, Time) -> T,
     ) -> Result<T> {
-        state.burst = None;
-        let outcome = self.guard(state, |engine, now| {
-            (work(engine, now), engine.settle(now)).0
-        });
-        if state.is_polling() && state.engine.role.has_news() {
-            let _ = self.waker.write(1);
+        if let Some(error) = &state.panic {
+            return Err(error.clone());
         }
-        outcome
-    }
-
-    /// Does some work that may panic, and tells whoever waits.
-    pub fn guard<T>(
-        &self,
-        state: &mut State<R>,
-        work: impl FnOnce(&mut Engine<R>, Time) -> T,
-    ) -> Result<T> {
-        state.panic.clone().map_or(Ok(()), Err)?;
         let _log = self.log.as_ref().map(tracing::dispatcher::set_default);
-        let engine = &mut state.engine;
-        let now = engine.now();
-        let outcome = system::catch_panic(|| Ok(work(engine, now))).map_err(|error| {
-            let _ = system::catch_panic(|| Ok((engine.role.fail(&error, now), engine.settle(now))));
-            let _ = system::catch_panic(|| Ok((engine.shut_down(), ())));
-            let _ = self.waker.write(1);
-            state.panic.insert(error).clone()
-        });
-        self.announce(state);
+        let now = state.engine.now();
+        let outcome = catch_panic(|| Ok(work(&mut state.engine, now)));
+        if let Err(error) = &outcome {
+            self.handle_panic(state, error, now);
+        }
+        self.notify(state);
         outcome
     }
 
+    /// Ends the current wait, or else the next.
     pub fn wake(&self) {
-        self.lock().woken = true;
-        self.turned.notify_all();
-        let _ = self.waker.write(1);
+        self.lock().is_woken = true;
+        self.poll_ended.notify_all();
+        self.interrupt_poll();
     }
 
-    pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+    pub fn host_descriptor(&self) -> Result<BorrowedFd<'_>> {
         let mut state = self.lock();
-        let outer = match self.outer.get() {
-            Some(outer) => outer,
+        let host = match self.host_descriptor.get() {
+            Some(host) => host,
             None => {
-                let failed = |error| system::error("cannot make a descriptor to poll", error);
-                let (epoll, news) = (
-                    Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(failed)?,
-                    event_descriptor()?,
-                );
-                for descriptor in [self.inner.as_fd(), news.as_fd()] {
-                    epoll
-                        .add(descriptor, EpollEvent::new(EpollFlags::EPOLLIN, 0))
-                        .map_err(failed)?;
-                }
-                self.outer.get_or_init(|| (epoll, news))
+                let host = HostDescriptor::new(self.poller_descriptor())?;
+                self.host_descriptor.get_or_init(|| host)
             }
         };
-        self.announce(&mut state);
-        Ok(outer.0.0.as_fd())
+        self.notify(&mut state);
+        Ok(host.epoll.0.as_fd())
     }
 
-    fn announce(&self, state: &mut State<R>) {
-        let has_news = state.panic.is_some() || state.engine.role.has_news();
-        if let Some((_, news)) = self.outer.get().filter(|_| state.announced != has_news) {
-            state.announced = has_news;
-            let _ = if has_news {
-                news.write(1).map(drop)
-            } else {
-                news.read().map(drop)
-            };
-        }
-        if !state.is_polling() && state.followers > 0 {
-            self.turned.notify_all();
-        }
+    pub fn poller_descriptor(&self) -> BorrowedFd<'_> {
+        self.poller_descriptor.as_fd()
     }
 
-    /// Polls once, with the state unlocked if that may take a while.
-    fn turn<'a>(
+    /// Whether a caller has polled since this was last asked.
+    pub fn take_caller_has_polled(&self) -> bool {
+        self.caller_has_polled.swap(false, Ordering::Relaxed)
+    }
+
+    /// Polls once for a caller, which puts the background thread on standby.
+    pub fn poll_as_caller<'a>(
+        &'a self,
+        state: Guard<'a, R>,
+        timeout: Option<Duration>,
+    ) -> Result<Guard<'a, R>> {
+        let mut state = self.poll(state, timeout)?;
+        state.last_caller_poll = Instant::now();
+        self.caller_has_polled.store(true, Ordering::Relaxed);
+        Ok(state)
+    }
+
+    /// Polls once without waiting, unless a caller does or has just done so.
+    pub fn poll_in_background(&self) -> Result<()> {
+        if self.caller_has_polled.load(Ordering::Relaxed) {
+            return Ok(());
+        }
+        let state = self.lock();
+        if state.is_polling() {
+            drop(self.wait_for_poller(state, None));
+        } else if !self.caller_has_polled.load(Ordering::Relaxed) {
+            drop(self.poll(state, Some(Duration::ZERO))?);
+        }
+        Ok(())
+    }
+
+    /// Waits until the thread that is polling has handled what it finds.
+    pub fn wait_for_poller<'a>(
+        &'a self,
+        mut state: Guard<'a, R>,
+        timeout: Option<Duration>,
+    ) -> Guard<'a, R> {
+        state.waiters += 1;
+        if let Some(timeout) = timeout {
+            let result = self.poll_ended.wait_timeout(state, timeout);
+            (state, _) = result.unwrap_or_else(PoisonError::into_inner);
+        } else {
+            let result = self.poll_ended.wait(state);
+            state = result.unwrap_or_else(PoisonError::into_inner);
+        }
+        state.waiters -= 1;
+        state
+    }
+
+    /// Polls once and handles the events. The state is unlocked during a poll that may wait.
+    fn poll<'a>(
         &'a self,
         mut state: Guard<'a, R>,
         timeout: Option<Duration>,
@@ -243,74 +254,68 @@ impl<R: Role> Shared<R> {
             let _ = poll.poll(&mut events, timeout);
             state = self.lock();
         }
+        // The poller goes back before its events are handled, so that the waiters are notified.
         state.poller = Some((poll, Events::with_capacity(0)));
-        let result = self.run(&mut state, |engine, now| engine.take(&events, now));
-        state
-            .poller
-            .iter_mut()
-            .for_each(|(_, slot)| std::mem::swap(slot, &mut events));
-        result.map(|()| state)
-    }
-
-    /// Waits for the thread that is polling to finish its turn.
-    pub fn follow<'a>(
-        &'a self,
-        mut state: Guard<'a, R>,
-        timeout: Option<Duration>,
-    ) -> Guard<'a, R> {
-        state.followers += 1;
-        state = match timeout {
-            Some(timeout) => {
-                self.turned
-                    .wait_timeout(state, timeout)
-                    .unwrap_or_else(PoisonError::into_inner)
-                    .0
-            }
-            None => self
-                .turned
-                .wait(state)
-                .unwrap_or_else(PoisonError::into_inner),
-        };
-        state.followers -= 1;
-        state
-    }
-
-    /// A caller's turn.
-    pub fn tend<'a>(
-        &'a self,
-        state: Guard<'a, R>,
-        timeout: Option<Duration>,
-    ) -> Result<Guard<'a, R>> {
-        let mut state = self.turn(state, timeout)?;
-        state.polled = Instant::now();
-        self.is_tended.store(true, Ordering::Relaxed);
+        let result =
+            self.run_and_advance(&mut state, |engine, now| engine.handle_events(&events, now));
+        if let Some((_, buffer)) = &mut state.poller {
+            *buffer = events;
+        }
+        result?;
         Ok(state)
     }
 
-    /// Our own thread. While callers tend the loop, it does not even take their lock.
-    pub fn serve(&self, Summons { stop, release }: &Summons) -> Result<()> {
-        let mut descriptors = [stop.as_fd(), release.as_fd(), self.inner.as_fd()]
-            .map(|source| PollFd::new(source, PollFlags::POLLIN));
-        loop {
-            let was_tended = self.is_tended.swap(false, Ordering::Relaxed);
-            let _ = if was_tended {
-                poll(&mut descriptors[..2], COURTESY)
-            } else {
-                poll(&mut descriptors, PollTimeout::NONE)
-            };
-            let is_needed = || !was_tended && !self.is_tended.load(Ordering::Relaxed);
-            if descriptors[0].any() == Some(true) {
-                return Ok(());
-            } else if descriptors[1].any() == Some(true) && release.has_expired() {
-                self.settle(&mut self.lock())?;
-            } else if is_needed() {
-                let state = self.lock();
-                drop(match state.poller {
-                    None => self.follow(state, None),
-                    Some(_) if is_needed() => self.turn(state, Some(Duration::ZERO))?,
-                    Some(_) => state,
-                });
-            }
+    fn run_and_advance<T>(
+        &self,
+        state: &mut State<R>,
+        work: impl FnOnce(&mut Engine<R>, Time) -> T,
+    ) -> Result<T> {
+        state.burst = None;
+        let outcome = self.run(state, |engine, now| {
+            let outcome = work(engine, now);
+            engine.advance(now);
+            outcome
+        });
+        // What the polling thread waits for may have come about without any descriptor's help.
+        if state.is_polling() && state.engine.role.has_news() {
+            self.interrupt_poll();
         }
+        outcome
+    }
+
+    #[cold]
+    fn handle_panic(&self, state: &mut State<R>, error: &Error, now: Time) {
+        // If enough still works, the rest of the job learns the true cause before our links close.
+        let _ = catch_panic(|| {
+            state.engine.role.fail(error, now);
+            state.engine.advance(now);
+            Ok(())
+        });
+        let _ = catch_panic(|| {
+            state.engine.shut_down();
+            Ok(())
+        });
+        state.panic = Some(error.clone());
+        self.interrupt_poll();
+    }
+
+    /// Brings the host's descriptor up to date, and wakes the waiters if nobody is polling for them.
+    fn notify(&self, state: &mut State<R>) {
+        if let Some(host) = self.host_descriptor.get() {
+            let is_pending = state.panic.is_some() || state.engine.role.has_news();
+            if is_pending && !state.is_pending_shown {
+                let _ = host.pending.write(1);
+            } else if !is_pending && state.is_pending_shown {
+                let _ = host.pending.read();
+            }
+            state.is_pending_shown = is_pending;
+        }
+        if !state.is_polling() && state.waiters > 0 {
+            self.poll_ended.notify_all();
+        }
+    }
+
+    fn interrupt_poll(&self) {
+        let _ = self.waker.write(1);
     }
 }

@@ -123,8 +123,9 @@ pub type ucp_send_nbx_callback_t = ::std::option::Option<
         user_data: *mut ::std::os::raw::c_void,
     ),
 >;
-pub type ucp_err_handler_cb_t =
-    ::std::option::Option<unsafe extern "C" fn(arg: *mut ::std::os::raw::c_void, ep: ucp_ep_h, status: ucs_status_t)>;
+pub type ucp_err_handler_cb_t = ::std::option::Option<
+    unsafe extern "C" fn(arg: *mut ::std::os::raw::c_void, ep: ucp_ep_h, status: ucs_status_t),
+>;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct ucp_err_handler {
@@ -447,7 +448,8 @@ impl Default for ucp_am_recv_param {
 }
 pub struct Api {
     __library: ::libloading::Library,
-    pub ucs_status_string: unsafe extern "C" fn(status: ucs_status_t) -> *const ::std::os::raw::c_char,
+    pub ucs_status_string:
+        unsafe extern "C" fn(status: ucs_status_t) -> *const ::std::os::raw::c_char,
     pub ucp_config_read: unsafe extern "C" fn(
         env_prefix: *const ::std::os::raw::c_char,
         filename: *const ::std::os::raw::c_char,
@@ -480,15 +482,23 @@ pub struct Api {
         address_p: *mut *mut ucp_address_t,
         address_length_p: *mut usize,
     ) -> ucs_status_t,
-    pub ucp_worker_release_address: unsafe extern "C" fn(worker: ucp_worker_h, address: *mut ucp_address_t),
+    pub ucp_worker_release_address:
+        unsafe extern "C" fn(worker: ucp_worker_h, address: *mut ucp_address_t),
     pub ucp_worker_progress: unsafe extern "C" fn(worker: ucp_worker_h) -> ::std::os::raw::c_uint,
-    pub ucp_worker_get_efd: unsafe extern "C" fn(worker: ucp_worker_h, fd: *mut ::std::os::raw::c_int) -> ucs_status_t,
+    pub ucp_worker_get_efd:
+        unsafe extern "C" fn(worker: ucp_worker_h, fd: *mut ::std::os::raw::c_int) -> ucs_status_t,
     pub ucp_worker_arm: unsafe extern "C" fn(worker: ucp_worker_h) -> ucs_status_t,
-    pub ucp_ep_create:
-        unsafe extern "C" fn(worker: ucp_worker_h, params: *const ucp_ep_params_t, ep_p: *mut ucp_ep_h) -> ucs_status_t,
-    pub ucp_ep_close_nbx: unsafe extern "C" fn(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t,
-    pub ucp_worker_set_am_recv_handler:
-        unsafe extern "C" fn(worker: ucp_worker_h, param: *const ucp_am_handler_param_t) -> ucs_status_t,
+    pub ucp_ep_create: unsafe extern "C" fn(
+        worker: ucp_worker_h,
+        params: *const ucp_ep_params_t,
+        ep_p: *mut ucp_ep_h,
+    ) -> ucs_status_t,
+    pub ucp_ep_close_nbx:
+        unsafe extern "C" fn(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t,
+    pub ucp_worker_set_am_recv_handler: unsafe extern "C" fn(
+        worker: ucp_worker_h,
+        param: *const ucp_am_handler_param_t,
+    ) -> ucs_status_t,
     pub ucp_am_send_nbx: unsafe extern "C" fn(
         ep: ucp_ep_h,
         id: ::std::os::raw::c_uint,
@@ -498,10 +508,13 @@ pub struct Api {
         count: usize,
         param: *const ucp_request_param_t,
     ) -> ucs_status_ptr_t,
-    pub ucp_request_check_status: unsafe extern "C" fn(request: *mut ::std::os::raw::c_void) -> ucs_status_t,
+    pub ucp_request_check_status:
+        unsafe extern "C" fn(request: *mut ::std::os::raw::c_void) -> ucs_status_t,
     pub ucp_request_free: unsafe extern "C" fn(request: *mut ::std::os::raw::c_void),
-    pub ucp_worker_flush_nbx:
-        unsafe extern "C" fn(worker: ucp_worker_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t,
+    pub ucp_worker_flush_nbx: unsafe extern "C" fn(
+        worker: ucp_worker_h,
+        param: *const ucp_request_param_t,
+    ) -> ucs_status_ptr_t,
 }
 impl Api {
     pub unsafe fn new<P>(path: P) -> Result<Self, ::libloading::Error>
@@ -519,27 +532,37 @@ impl Api {
         let __library = library.into();
         let ucs_status_string = unsafe { __library.get(b"ucs_status_string\0") }.map(|sym| *sym)?;
         let ucp_config_read = unsafe { __library.get(b"ucp_config_read\0") }.map(|sym| *sym)?;
-        let ucp_config_release = unsafe { __library.get(b"ucp_config_release\0") }.map(|sym| *sym)?;
+        let ucp_config_release =
+            unsafe { __library.get(b"ucp_config_release\0") }.map(|sym| *sym)?;
         let ucp_config_modify = unsafe { __library.get(b"ucp_config_modify\0") }.map(|sym| *sym)?;
-        let ucp_get_version_string = unsafe { __library.get(b"ucp_get_version_string\0") }.map(|sym| *sym)?;
+        let ucp_get_version_string =
+            unsafe { __library.get(b"ucp_get_version_string\0") }.map(|sym| *sym)?;
         let ucp_init_version = unsafe { __library.get(b"ucp_init_version\0") }.map(|sym| *sym)?;
         let ucp_cleanup = unsafe { __library.get(b"ucp_cleanup\0") }.map(|sym| *sym)?;
-        let ucp_context_print_info = unsafe { __library.get(b"ucp_context_print_info\0") }.map(|sym| *sym)?;
+        let ucp_context_print_info =
+            unsafe { __library.get(b"ucp_context_print_info\0") }.map(|sym| *sym)?;
         let ucp_worker_create = unsafe { __library.get(b"ucp_worker_create\0") }.map(|sym| *sym)?;
-        let ucp_worker_destroy = unsafe { __library.get(b"ucp_worker_destroy\0") }.map(|sym| *sym)?;
-        let ucp_worker_get_address = unsafe { __library.get(b"ucp_worker_get_address\0") }.map(|sym| *sym)?;
-        let ucp_worker_release_address = unsafe { __library.get(b"ucp_worker_release_address\0") }.map(|sym| *sym)?;
-        let ucp_worker_progress = unsafe { __library.get(b"ucp_worker_progress\0") }.map(|sym| *sym)?;
-        let ucp_worker_get_efd = unsafe { __library.get(b"ucp_worker_get_efd\0") }.map(|sym| *sym)?;
+        let ucp_worker_destroy =
+            unsafe { __library.get(b"ucp_worker_destroy\0") }.map(|sym| *sym)?;
+        let ucp_worker_get_address =
+            unsafe { __library.get(b"ucp_worker_get_address\0") }.map(|sym| *sym)?;
+        let ucp_worker_release_address =
+            unsafe { __library.get(b"ucp_worker_release_address\0") }.map(|sym| *sym)?;
+        let ucp_worker_progress =
+            unsafe { __library.get(b"ucp_worker_progress\0") }.map(|sym| *sym)?;
+        let ucp_worker_get_efd =
+            unsafe { __library.get(b"ucp_worker_get_efd\0") }.map(|sym| *sym)?;
         let ucp_worker_arm = unsafe { __library.get(b"ucp_worker_arm\0") }.map(|sym| *sym)?;
         let ucp_ep_create = unsafe { __library.get(b"ucp_ep_create\0") }.map(|sym| *sym)?;
         let ucp_ep_close_nbx = unsafe { __library.get(b"ucp_ep_close_nbx\0") }.map(|sym| *sym)?;
         let ucp_worker_set_am_recv_handler =
             unsafe { __library.get(b"ucp_worker_set_am_recv_handler\0") }.map(|sym| *sym)?;
         let ucp_am_send_nbx = unsafe { __library.get(b"ucp_am_send_nbx\0") }.map(|sym| *sym)?;
-        let ucp_request_check_status = unsafe { __library.get(b"ucp_request_check_status\0") }.map(|sym| *sym)?;
+        let ucp_request_check_status =
+            unsafe { __library.get(b"ucp_request_check_status\0") }.map(|sym| *sym)?;
         let ucp_request_free = unsafe { __library.get(b"ucp_request_free\0") }.map(|sym| *sym)?;
-        let ucp_worker_flush_nbx = unsafe { __library.get(b"ucp_worker_flush_nbx\0") }.map(|sym| *sym)?;
+        let ucp_worker_flush_nbx =
+            unsafe { __library.get(b"ucp_worker_flush_nbx\0") }.map(|sym| *sym)?;
         Ok(Api {
             __library,
             ucs_status_string,
@@ -599,7 +622,15 @@ impl Api {
         config: *const ucp_config_t,
         context_p: *mut ucp_context_h,
     ) -> ucs_status_t {
-        unsafe { (self.ucp_init_version)(api_major_version, api_minor_version, params, config, context_p) }
+        unsafe {
+            (self.ucp_init_version)(
+                api_major_version,
+                api_minor_version,
+                params,
+                config,
+                context_p,
+            )
+        }
     }
     pub unsafe fn ucp_cleanup(&self, context_p: ucp_context_h) {
         unsafe { (self.ucp_cleanup)(context_p) }
@@ -626,13 +657,21 @@ impl Api {
     ) -> ucs_status_t {
         unsafe { (self.ucp_worker_get_address)(worker, address_p, address_length_p) }
     }
-    pub unsafe fn ucp_worker_release_address(&self, worker: ucp_worker_h, address: *mut ucp_address_t) {
+    pub unsafe fn ucp_worker_release_address(
+        &self,
+        worker: ucp_worker_h,
+        address: *mut ucp_address_t,
+    ) {
         unsafe { (self.ucp_worker_release_address)(worker, address) }
     }
     pub unsafe fn ucp_worker_progress(&self, worker: ucp_worker_h) -> ::std::os::raw::c_uint {
         unsafe { (self.ucp_worker_progress)(worker) }
     }
-    pub unsafe fn ucp_worker_get_efd(&self, worker: ucp_worker_h, fd: *mut ::std::os::raw::c_int) -> ucs_status_t {
+    pub unsafe fn ucp_worker_get_efd(
+        &self,
+        worker: ucp_worker_h,
+        fd: *mut ::std::os::raw::c_int,
+    ) -> ucs_status_t {
         unsafe { (self.ucp_worker_get_efd)(worker, fd) }
     }
     pub unsafe fn ucp_worker_arm(&self, worker: ucp_worker_h) -> ucs_status_t {
@@ -646,7 +685,11 @@ impl Api {
     ) -> ucs_status_t {
         unsafe { (self.ucp_ep_create)(worker, params, ep_p) }
     }
-    pub unsafe fn ucp_ep_close_nbx(&self, ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t {
+    pub unsafe fn ucp_ep_close_nbx(
+        &self,
+        ep: ucp_ep_h,
+        param: *const ucp_request_param_t,
+    ) -> ucs_status_ptr_t {
         unsafe { (self.ucp_ep_close_nbx)(ep, param) }
     }
     pub unsafe fn ucp_worker_set_am_recv_handler(
@@ -668,7 +711,10 @@ impl Api {
     ) -> ucs_status_ptr_t {
         unsafe { (self.ucp_am_send_nbx)(ep, id, header, header_length, buffer, count, param) }
     }
-    pub unsafe fn ucp_request_check_status(&self, request: *mut ::std::os::raw::c_void) -> ucs_status_t {
+    pub unsafe fn ucp_request_check_status(
+        &self,
+        request: *mut ::std::os::raw::c_void,
+    ) -> ucs_status_t {
         unsafe { (self.ucp_request_check_status)(request) }
     }
     pub unsafe fn ucp_request_free(&self, request: *mut ::std::os::raw::c_void) {

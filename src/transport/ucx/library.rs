@@ -1,44 +1,58 @@
-//! Loading UCX into somebody else's process, without what it does to a process by default.
+//! Loads UCX into somebody else's process, and keeps it from changing that process.
+//!
+//! As it loads, UCX takes over five signals and patches `mmap`, unless its settings say otherwise.
+//! Changing the environment would race with the host's threads. But since 1.12 UCX also reads
+//! `ucx.conf` from the working directory, and a thread can have a working directory of its own.
 
-use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
-use std::os::unix::ffi::OsStringExt;
-use std::sync::atomic::{AtomicPtr, Ordering};
-use std::sync::{Mutex, OnceLock};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use libloading::os::unix::Library;
+use nix::sched::{CloneFlags, unshare};
+use nix::unistd::{chdir, fchdir, geteuid, mkdtemp};
 
 use super::bindings::Api;
 use crate::error::{Error, ErrorKind, Result};
 use crate::util::text::one_line;
 
-const NAME: &str = "libucp.so.0";
+const SONAME: &str = "libucp.so.0";
+/// The library, loaded with the other, whose constructor reads the settings.
+const SERVICES_SONAME: &str = "libucs.so.0";
 
-/// UCX reads these while it is being loaded, so nothing but the environment can set them. They keep
-/// it from taking over signals, patching `mmap` and `malloc`, and serving a file system.
-const MANNERS: [&CStr; 6] = [
-    c"UCX_HANDLE_ERRORS=none",
-    c"UCX_DEBUG_SIGNO=0",
-    c"UCX_MEM_EVENTS=n",
-    c"UCX_MEM_MALLOC_HOOKS=n",
-    c"UCX_MEM_MALLOC_RELOC=n",
-    c"UCX_VFS_ENABLE=n",
-];
+const SETTINGS_FILE: &str = "ucx.conf";
+/// No signal handlers, no hooks in `mmap` and `malloc`, and no thread that serves a file system.
+const SETTINGS: &str = "\
+UCX_HANDLE_ERRORS=none
+UCX_DEBUG_SIGNO=0
+UCX_MEM_EVENTS=n
+UCX_MEM_MALLOC_HOOKS=n
+UCX_MEM_MALLOC_RELOC=n
+UCX_VFS_ENABLE=n
+";
+/// The settings go under the first of these that we may write.
+const SETTINGS_PARENTS: [&str; 3] = ["/run", "/dev/shm", "/tmp"];
+
+const UCS_LOG_LEVEL_WARN: c_int = 2;
+const UCS_LOG_FUNC_RC_STOP: c_int = 0;
 
 /// UCX's last warning or error, which usually says more than its status.
-static COMPLAINT: Mutex<String> = Mutex::new(String::new());
+static LAST_WARNING: Mutex<Option<String>> = Mutex::new(None);
 
 type LogHandler = unsafe extern "C" fn(
-    *const c_char,
-    c_uint,
-    *const c_char,
-    c_int,
-    *const c_void,
-    *const c_char,
-    *mut c_void,
+    file: *const c_char,
+    line: c_uint,
+    function: *const c_char,
+    level: c_int,
+    component: *const c_void,
+    format: *const c_char,
+    arguments: *mut c_void,
 ) -> c_int;
 
 unsafe extern "C" {
-    static mut environ: *mut *const c_char;
     /// A `va_list` is passed as a pointer on the machines that UCX runs on.
     fn vsnprintf(
         buffer: *mut c_char,
@@ -49,15 +63,14 @@ unsafe extern "C" {
 }
 
 /// UCX's functions. The library is loaded once and never unloaded, which it does not survive.
-/// Call this on a thread of its own, whose working directory it changes.
+/// Make the first call on a thread of its own, whose working directory it changes.
 pub fn load() -> Result<&'static Api> {
     static API: OnceLock<std::result::Result<Api, String>> = OnceLock::new();
     let loaded = API.get_or_init(|| {
-        let describe = |error: libloading::Error| {
-            std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string)
-        };
-        // SAFETY: this is UCX's soname, whose functions have the signatures in the bindings.
-        unsafe { open().and_then(|library| Api::from_library(library)) }.map_err(describe)
+        open().map_err(|error| match std::error::Error::source(&error) {
+            Some(source) => source.to_string(),
+            None => error.to_string(),
+        })
     });
     loaded.as_ref().map_err(|reason| {
         ErrorKind::Unsupported.because(format!(
@@ -66,91 +79,105 @@ pub fn load() -> Result<&'static Api> {
     })
 }
 
-/// An error with what UCX last said about it.
-pub fn complain(message: String) -> Error {
-    match COMPLAINT
-        .lock()
-        .map(|mut complaint| std::mem::take(&mut *complaint))
-        .unwrap_or_default()
-    {
-        complaint if complaint.is_empty() => ErrorKind::System.because(message),
-        complaint => ErrorKind::System.because(format!("{message}: {complaint}")),
+/// An error with UCX's last warning added.
+pub fn error_with_warning(message: String) -> Error {
+    let mut warning = LAST_WARNING.lock().unwrap_or_else(PoisonError::into_inner);
+    match warning.take() {
+        Some(warning) => ErrorKind::System.because(format!("{message}: {warning}")),
+        None => ErrorKind::System.because(message),
     }
 }
 
-unsafe fn open() -> std::result::Result<Library, libloading::Error> {
-    // SAFETY: nothing is loaded. If the host uses UCX itself, its choices stand.
-    if let Ok(library) = unsafe { Library::open(Some(NAME), libc::RTLD_LAZY | libc::RTLD_NOLOAD) } {
-        return Ok(library);
+fn open() -> std::result::Result<Api, libloading::Error> {
+    // If the host uses UCX itself, its choices stand.
+    if let Some(library) = already_loaded(SONAME) {
+        // SAFETY: this is UCX's soname, whose functions have the signatures in the bindings.
+        return unsafe { Api::from_library(library) };
     }
-    // UCX reads ucx.conf from the working directory, which may be a user's.
-    if nix::sched::unshare(nix::sched::CloneFlags::CLONE_FS).is_ok() {
-        let _ = std::env::set_current_dir("/");
+    let host_has_services = already_loaded(SERVICES_SONAME).is_some();
+    let settings = SettingsDirectory::enter();
+    // SAFETY: as above, and the two functions are declared so in UCX's headers. The log handler
+    // stays valid because our own library is never unloaded.
+    unsafe {
+        let library = Library::open(Some(SONAME), libc::RTLD_LAZY | libc::RTLD_NODELETE)?;
+        drop(settings);
+        if !host_has_services {
+            // UCX has taken the signals after all if it is older than 1.12, if the settings could not
+            // be put in place, or if the host's environment overrides them.
+            library.get::<unsafe extern "C" fn()>("ucs_debug_disable_signals")?();
+        }
+        library.get::<unsafe extern "C" fn(LogHandler)>("ucs_log_push_handler")?(log);
+        Api::from_library(library)
     }
-    // SAFETY: with these variables, UCX's constructors touch nothing of the host's.
-    let library = with_manners(|| unsafe { Library::open(Some(NAME), libc::RTLD_LAZY) })?;
-    // SAFETY: this is the function's signature, and our library is never unloaded.
-    unsafe { library.get::<unsafe extern "C" fn(LogHandler)>(b"ucs_log_push_handler\0")?(log) };
-    Ok(library)
 }
 
-/// Runs `work` with [`MANNERS`] in the environment. `setenv` could free what another thread is
-/// reading, so a second array takes the place of the first, and neither is ever freed.
-fn with_manners<T>(work: impl FnOnce() -> T) -> T {
-    let name = |variable: &CStr| {
-        variable
-            .to_bytes()
-            .split(|byte| *byte == b'=')
-            .next()
-            .map(<[u8]>::to_vec)
-    };
-    let own = std::env::vars_os().filter_map(|(name, value)| {
-        CString::new([name.into_vec(), value.into_vec()].join(&b'=')).ok()
-    });
-    let own = own.filter(|variable| MANNERS.iter().all(|manner| name(manner) != name(variable)));
-    let all = own
-        .map(|variable| variable.into_raw().cast_const())
-        .chain(MANNERS.map(CStr::as_ptr))
-        .chain([std::ptr::null()]);
-    static REPLACEMENT: AtomicPtr<*const c_char> = AtomicPtr::new(std::ptr::null_mut());
-    let replacement = all.collect::<Vec<_>>().leak().as_mut_ptr();
-    // Kept in reach, so that leak checkers do not report it.
-    REPLACEMENT.store(std::hint::black_box(replacement), Ordering::Relaxed);
-    // SAFETY: `environ` is an aligned pointer that lives as long as the process.
-    let environment = unsafe { AtomicPtr::from_ptr(&raw mut environ) };
-    let original = environment.swap(REPLACEMENT.load(Ordering::Relaxed), Ordering::SeqCst);
-    let result = work();
-    // If the host has set a variable meanwhile, its array is the one to keep.
-    let _ = environment.compare_exchange(replacement, original, Ordering::SeqCst, Ordering::SeqCst);
-    result
+fn already_loaded(soname: &str) -> Option<Library> {
+    // SAFETY: with RTLD_NOLOAD, no code of the library runs.
+    unsafe { Library::open(Some(soname), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }.ok()
+}
+
+/// A private directory that holds [`SETTINGS`], and is this thread's working directory until dropped.
+struct SettingsDirectory(PathBuf);
+
+impl SettingsDirectory {
+    /// `None` if the kernel refuses the thread its own working directory, or nothing is writable.
+    fn enter() -> Option<Self> {
+        unshare(CloneFlags::CLONE_FS).ok()?;
+        // Whatever fails below, UCX must not read a user's ucx.conf.
+        chdir("/").ok()?;
+        SETTINGS_PARENTS
+            .iter()
+            .find_map(|parent| Self::enter_under(Path::new(parent)).ok())
+    }
+
+    fn enter_under(parent: &Path) -> io::Result<Self> {
+        let path = mkdtemp(&parent.join("rollcall-ucx.XXXXXX"))?;
+        // The parent may be a job's private /tmp, whose owner could put something else at that path.
+        let directory = File::options()
+            .read(true)
+            .custom_flags(libc::O_DIRECTORY | libc::O_NOFOLLOW)
+            .open(&path)?;
+        let metadata = directory.metadata()?;
+        if metadata.uid() != geteuid().as_raw() || metadata.mode() & 0o077 != 0 {
+            return Err(io::ErrorKind::PermissionDenied.into());
+        }
+        fchdir(&directory)?;
+        let entered = Self(path);
+        File::create_new(SETTINGS_FILE)?.write_all(SETTINGS.as_bytes())?;
+        Ok(entered)
+    }
+}
+
+impl Drop for SettingsDirectory {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(SETTINGS_FILE);
+        let _ = chdir("/");
+        let _ = fs::remove_dir(&self.0);
+    }
 }
 
 /// Takes UCX's log, which would otherwise go to the host's standard output.
 unsafe extern "C" fn log(
-    _: *const c_char,
-    _: c_uint,
-    _: *const c_char,
+    _file: *const c_char,
+    _line: c_uint,
+    _function: *const c_char,
     level: c_int,
-    _: *const c_void,
+    _component: *const c_void,
     format: *const c_char,
     arguments: *mut c_void,
 ) -> c_int {
-    const WARNING: c_int = 2;
-    const STOP: c_int = 0;
-    let mut text = [0u8; 400];
-    // SAFETY: UCX passes a format and its arguments, and the size is the buffer's.
-    unsafe { vsnprintf(text.as_mut_ptr().cast(), text.len(), format, arguments) };
-    let text = one_line(
-        &CStr::from_bytes_until_nul(&text)
-            .unwrap_or_default()
-            .to_string_lossy(),
-    );
-    // UCX warns of the spelling of a setting that is meant for its other versions.
-    let is_ours = ["CONN_NB", "TX_SEG_SIZE"]
-        .iter()
-        .any(|name| text.contains(name));
-    if let (..=WARNING, false, Ok(mut complaint)) = (level, is_ours, COMPLAINT.lock()) {
-        *complaint = text;
+    if level > UCS_LOG_LEVEL_WARN {
+        return UCS_LOG_FUNC_RC_STOP;
     }
-    STOP
+    let mut buffer = [0u8; 400];
+    // SAFETY: UCX passes a format and its arguments, and the size is the buffer's.
+    unsafe { vsnprintf(buffer.as_mut_ptr().cast(), buffer.len(), format, arguments) };
+    let text = CStr::from_bytes_until_nul(&buffer).unwrap_or_default();
+    let text = one_line(&text.to_string_lossy());
+    // We give these settings in the spellings of all versions, and UCX warns of the ones it lacks.
+    let is_expected = text.contains("CONN_NB") || text.contains("TX_SEG_SIZE");
+    if !is_expected && let Ok(mut warning) = LAST_WARNING.lock() {
+        *warning = Some(text);
+    }
+    UCS_LOG_FUNC_RC_STOP
 }

@@ -15,15 +15,17 @@ use std::os::fd::RawFd;
 
 use bytes::{Buf, BufMut, Bytes};
 
-use self::worker::{HEADER, LONGEST_MESSAGE, News, Worker};
+use self::worker::{HEADER_BYTES, MAX_MESSAGE_BYTES, Worker, WorkerEvent};
 use super::{Receiver, system};
 use crate::error::{ErrorKind, Result};
 use crate::link::{Cause, ConnectionId};
 use crate::settings::Settings;
 use crate::util::chunks::{Chunks, take_front};
 
-/// Twice a link's window: more cannot be early in good faith.
-const MOST_EARLY_BYTES: usize = 8 << 20;
+/// The most that is held of messages that overtook others. It is twice what a link has in flight.
+const MAX_EARLY_BYTES: usize = 8 << 20;
+/// What holding an early message costs besides its bytes.
+const EARLY_OVERHEAD: usize = 64;
 /// How many rounds of progress UCX gets before the sockets have their turn.
 const ROUNDS_PER_TURN: usize = 64;
 /// In place of a message's number, closes the channel.
@@ -34,8 +36,10 @@ struct Channel {
     token: u64,
     /// `None` until the other end has proved itself.
     address: Option<Bytes>,
+    /// Counts of messages.
     sent: u64,
     received: u64,
+    /// Messages that overtook others, by their numbers.
     early: BTreeMap<u64, Vec<u8>>,
 }
 
@@ -63,15 +67,13 @@ impl Ucx {
             ));
         }
         let settings = settings.clone();
-        let worker =
-            system::on_own_thread(move || Worker::start(&settings)).map_err(|error| match error
-                .kind
-            {
-                ErrorKind::System => error.kind.because(format!(
-                    "{error}; check ROLLCALL_UCX_TLS and ROLLCALL_UCX_NET_DEVICES"
-                )),
-                _ => error,
-            })?;
+        let started = system::on_own_thread(move || Worker::start(&settings));
+        let worker = started.map_err(|mut error| {
+            if error.kind == ErrorKind::System {
+                error.message += "; check ROLLCALL_UCX_TLS and ROLLCALL_UCX_NET_DEVICES";
+            }
+            error
+        })?;
         Ok(Self {
             worker,
             channels: Channels::default(),
@@ -85,29 +87,29 @@ impl Ucx {
     }
 
     pub(super) fn address(&self) -> Bytes {
-        self.worker.address.clone()
+        self.worker.address().clone()
     }
 
     pub(super) fn descriptor(&self) -> RawFd {
-        self.worker.descriptor
+        self.worker.descriptor()
     }
 
-    pub(super) fn has(&self, id: ConnectionId) -> bool {
+    pub(super) fn has_channel(&self, id: ConnectionId) -> bool {
         self.channels.by_id.contains_key(&id)
     }
 
+    /// Opens a channel or, for one that the other end opened, says where to answer.
     pub(super) fn dial(&mut self, id: ConnectionId, address: Bytes) {
         self.is_awake = true;
-        if !self.has(id) {
+        if !self.has_channel(id) {
             match system::random() {
                 Ok(token) => self.channels.open(id, u64::from_ne_bytes(token)),
                 Err(error) => self.channels.ended.push((id, Cause::Failed(error.message))),
             }
         }
-        self.channels
-            .by_id
-            .entry(id)
-            .and_modify(|channel| channel.address = Some(address));
+        if let Some(channel) = self.channels.by_id.get_mut(&id) {
+            channel.address = Some(address);
+        }
     }
 
     pub(super) fn write(&mut self, id: ConnectionId, bytes: Chunks) {
@@ -115,15 +117,13 @@ impl Ucx {
             .into_iter()
             .filter(|piece| !piece.is_empty())
             .collect();
-        while let Some(channel) = self
-            .channels
-            .by_id
-            .get_mut(&id)
-            .filter(|_| !rest.is_empty())
+        // A send that fails removes the channel.
+        while !rest.is_empty()
+            && let Some(channel) = self.channels.by_id.get_mut(&id)
         {
-            let data = take_front(&mut rest, LONGEST_MESSAGE).collect();
+            let number = channel.sent;
             channel.sent += 1;
-            let number = channel.sent - 1;
+            let data = take_front(&mut rest, MAX_MESSAGE_BYTES).collect();
             self.send(id, number, data);
         }
     }
@@ -137,50 +137,61 @@ impl Ucx {
         self.is_awake = true;
     }
 
-    pub(super) fn is_behind(&self) -> bool {
+    pub(super) fn is_awake(&self) -> bool {
         self.is_awake
     }
 
-    /// Lets UCX work until it is idle or has had its turn. Returns whether the receiver was told anything.
+    /// Lets UCX work until it is idle or has had its turn. Returns whether the receiver was given anything.
     pub(super) fn progress(&mut self, receiver: &mut impl Receiver) -> bool {
-        let mut any = false;
-        // What has arrived is answered first. The worker is put to sleep on the next call.
+        let mut has_reported = false;
         for _ in 0..ROUNDS_PER_TURN {
-            if !self.is_awake || any {
+            // Answering what has arrived is more urgent than arming the worker, which the next call does.
+            if !self.is_awake || has_reported {
                 break;
             }
-            self.is_awake = !self.worker.progress(|news| {
-                any = true;
-                self.channels.take(news, receiver);
+            let is_armed = self.worker.progress(|event| {
+                has_reported = true;
+                match event {
+                    WorkerEvent::Message(header, data) => {
+                        self.channels.handle_message(header, data, receiver);
+                    }
+                    WorkerEvent::Failure(address, error) => {
+                        self.channels.handle_failure(&address, &error.message);
+                    }
+                }
             });
+            self.is_awake = !is_armed;
         }
-        any |= !self.channels.ended.is_empty();
-        self.channels
-            .ended
-            .drain(..)
-            .for_each(|(id, cause)| receiver.closed(id, cause));
-        any
+        for (id, cause) in self.channels.ended.drain(..) {
+            has_reported = true;
+            receiver.handle_closed(id, cause);
+        }
+        has_reported
     }
 
     fn send(&mut self, id: ConnectionId, number: u64, data: Chunks) {
-        let Some(Channel {
-            token,
-            address: Some(address),
-            ..
-        }) = self.channels.by_id.get(&id)
-        else {
+        let Some(channel) = self.channels.by_id.get(&id) else {
             return;
         };
-        let mut header = [0; HEADER];
-        let mut fields = header.as_mut_slice();
-        [*token, number]
-            .into_iter()
-            .for_each(|field| fields.put_u64_le(field));
+        let Some(address) = &channel.address else {
+            return;
+        };
         self.is_awake = true;
-        if let Err(error) = self.worker.send(address, header, data) {
+        if let Err(error) = self
+            .worker
+            .send(address, header(channel.token, number), data)
+        {
             self.channels.end(id, Cause::Failed(error.message));
         }
     }
+}
+
+fn header(token: u64, number: u64) -> [u8; HEADER_BYTES] {
+    let mut header = [0; HEADER_BYTES];
+    let mut fields = header.as_mut_slice();
+    fields.put_u64_le(token);
+    fields.put_u64_le(number);
+    header
 }
 
 impl Channels {
@@ -196,9 +207,9 @@ impl Channels {
     }
 
     fn remove(&mut self, id: ConnectionId) {
-        self.by_id
-            .remove(&id)
-            .and_then(|channel| self.by_token.remove(&channel.token));
+        if let Some(channel) = self.by_id.remove(&id) {
+            self.by_token.remove(&channel.token);
+        }
     }
 
     fn end(&mut self, id: ConnectionId, cause: Cause) {
@@ -206,47 +217,59 @@ impl Channels {
         self.ended.push((id, cause));
     }
 
-    fn take(&mut self, news: News<'_>, receiver: &mut impl Receiver) {
-        let (header, data) = match news {
-            News::Message(header, data) => (header, data),
-            News::Failure(address, error) => {
-                let affected = self
-                    .by_id
-                    .iter()
-                    .filter(|(_, channel)| channel.address.as_ref() == Some(&address));
-                for id in affected.map(|(id, _)| *id).collect::<Vec<_>>() {
-                    self.end(id, Cause::Failed(error.message.clone()));
-                }
-                return;
+    /// The endpoint to an address is gone, and with it every channel that used it.
+    fn handle_failure(&mut self, address: &Bytes, reason: &str) {
+        let mut affected = Vec::new();
+        for (id, channel) in &self.by_id {
+            if channel.address.as_ref() == Some(address) {
+                affected.push(*id);
             }
-        };
-        let mut fields = header.as_slice();
-        let (token, number) = (fields.get_u64_le(), fields.get_u64_le());
-        if number == 0 && !self.by_token.contains_key(&token) {
-            self.open(receiver.accepted_ucx(), token);
         }
-        let Some((id, channel)) = self
-            .by_token
-            .get(&token)
-            .and_then(|id| Some((*id, self.by_id.get_mut(id)?)))
-        else {
+        for id in affected {
+            self.end(id, Cause::Failed(reason.into()));
+        }
+    }
+
+    fn handle_message(
+        &mut self,
+        header: [u8; HEADER_BYTES],
+        data: &[u8],
+        receiver: &mut impl Receiver,
+    ) {
+        let mut fields = header.as_slice();
+        let token = fields.get_u64_le();
+        let number = fields.get_u64_le();
+        if number == 0 && !self.by_token.contains_key(&token) {
+            self.open(receiver.handle_ucx_accepted(), token);
+        }
+        let Some(&id) = self.by_token.get(&token) else {
+            return;
+        };
+        let Some(channel) = self.by_id.get_mut(&id) else {
             return;
         };
         if number == CLOSE {
-            return self.end(id, Cause::Closed);
-        } else if number != channel.received {
-            let held: usize = channel.early.values().map(|early| early.len() + 64).sum();
-            if channel.address.is_none() || held + data.len() > MOST_EARLY_BYTES {
-                return self.end(id, Cause::Failed("its messages are out of order".into()));
-            }
-            channel.early.insert(number, data.to_vec());
-            return;
-        }
-        receiver.received(id, data);
-        channel.received += 1;
-        while let Some(data) = channel.early.remove(&channel.received) {
-            receiver.received(id, &data);
+            self.end(id, Cause::Closed);
+        } else if number == channel.received {
+            receiver.handle_bytes(id, data);
             channel.received += 1;
+            while let Some(data) = channel.early.remove(&channel.received) {
+                receiver.handle_bytes(id, &data);
+                channel.received += 1;
+            }
+        } else if channel.can_hold(data) {
+            channel.early.insert(number, data.to_vec());
+        } else {
+            self.end(id, Cause::Failed("its messages are out of order".into()));
         }
+    }
+}
+
+impl Channel {
+    /// Nothing is held for one that has not proved itself.
+    fn can_hold(&self, data: &[u8]) -> bool {
+        let cost = |early: &Vec<u8>| early.len() + EARLY_OVERHEAD;
+        let held: usize = self.early.values().map(cost).sum();
+        self.address.is_some() && held + data.len() <= MAX_EARLY_BYTES
     }
 }

@@ -14,42 +14,44 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::bindings::*;
-use super::library::{self, complain};
+use super::library::{self, error_with_warning};
 use crate::error::{Error, Result};
 use crate::settings::Settings;
 use crate::util::chunks::Chunks;
 
 /// The size of a message's header.
-pub const HEADER: usize = 16;
+pub const HEADER_BYTES: usize = 16;
 /// What fits one segment of UCX's TCP transport, beside the headers. More would be copied to be put together again.
 /// Larger segments are faster, but abort a receiver that expects these, and so would need a new wire version.
-pub const LONGEST_MESSAGE: usize = (64 << 10) - 256;
+pub const MAX_MESSAGE_BYTES: usize = (64 << 10) - 256;
 const MESSAGE_ID: u32 = 0;
 /// How long a worker that is stopping waits for its sends to leave.
 const FLUSH_LIMIT: Duration = Duration::from_millis(250);
+/// How many rounds of progress it then gives to the sends that it has cancelled.
+const DRAIN_ROUNDS: usize = 100;
 
-type Taker = *mut dyn FnMut(News<'_>);
+type Handler = *mut dyn FnMut(WorkerEvent<'_>);
 
 /// What we share with UCX's callbacks. They run only inside our own calls.
 #[derive(Default)]
-struct Mailbox {
+struct CallbackState {
     /// Set during progress, which is when messages come. Taking them where they lie saves a copy.
-    taker: Option<Taker>,
-    /// A panic must not unwind through UCX, so it waits here.
+    handler: Option<Handler>,
+    /// A panic must not unwind through UCX, so it waits here and is resumed afterwards.
     panic: Option<Box<dyn Any + Send>>,
     failures: Vec<(ucp_ep_h, ucs_status_t)>,
 }
 
 /// A message on its way. UCX gathers its pieces.
-struct Parcel {
-    header: [u8; HEADER],
-    places: Vec<ucp_dt_iov>,
+struct PendingSend {
+    header: [u8; HEADER_BYTES],
+    iov: Vec<ucp_dt_iov>,
     _pieces: Chunks,
 }
 
 /// Something that [`Worker::progress`] found.
-pub enum News<'a> {
-    Message([u8; HEADER], &'a [u8]),
+pub enum WorkerEvent<'a> {
+    Message([u8; HEADER_BYTES], &'a [u8]),
     /// The endpoint to this address is gone.
     Failure(Bytes, Error),
 }
@@ -58,10 +60,10 @@ pub struct Worker {
     api: &'static Api,
     context: ucp_context_h,
     worker: ucp_worker_h,
-    mailbox: Box<RefCell<Mailbox>>,
+    callbacks: Box<RefCell<CallbackState>>,
     endpoints: BTreeMap<Bytes, ucp_ep_h>,
-    pub address: Bytes,
-    pub descriptor: RawFd,
+    address: Bytes,
+    descriptor: RawFd,
 }
 
 // SAFETY: the worker is made for serialized use by any thread, and `&mut self` serializes it.
@@ -71,14 +73,13 @@ impl Worker {
     /// Call this on a thread of its own: UCX's background thread inherits its blocked signals.
     pub fn start(settings: &Settings) -> Result<Self> {
         let api = library::load()?;
-        let (mailbox, endpoints, address) = Default::default();
         let mut this = Self {
             api,
             context: null_mut(),
             worker: null_mut(),
-            mailbox,
-            endpoints,
-            address,
+            callbacks: Box::default(),
+            endpoints: BTreeMap::new(),
+            address: Bytes::new(),
             descriptor: -1,
         };
         let before = open_descriptors();
@@ -91,13 +92,24 @@ impl Worker {
         Ok(this)
     }
 
+    /// What another worker needs to reach this one.
+    pub fn address(&self) -> &Bytes {
+        &self.address
+    }
+
+    /// Readable when there is progress to make, once [`Self::progress`] has armed it.
+    pub fn descriptor(&self) -> RawFd {
+        self.descriptor
+    }
+
     fn make_context(&mut self, settings: &Settings) -> Result<()> {
         let mut config = null_mut();
         // SAFETY: null asks for no prefix and no file.
-        self.check("cannot read its settings", unsafe {
+        let status = unsafe {
             self.api
                 .ucp_config_read(null_mut(), null_mut(), &mut config)
-        })?;
+        };
+        self.check("cannot read its settings", status)?;
         let choices = [
             (c"TLS", &*settings.ucx_tls),
             (c"NET_DEVICES", &settings.ucx_net_devices),
@@ -112,13 +124,11 @@ impl Worker {
             (c"TCP_TX_SEG_SIZE", "64k"),
         ];
         for (name, value) in choices.into_iter().filter(|(_, value)| !value.is_empty()) {
+            let value = CString::new(value).unwrap_or_default();
             // SAFETY: UCX copies both strings.
             unsafe {
-                self.api.ucp_config_modify(
-                    config,
-                    name.as_ptr(),
-                    CString::new(value).unwrap_or_default().as_ptr(),
-                )
+                self.api
+                    .ucp_config_modify(config, name.as_ptr(), value.as_ptr())
             };
         }
         let features = (UCP_FEATURE_AM | UCP_FEATURE_WAKEUP).into();
@@ -158,10 +168,10 @@ impl Worker {
             id: MESSAGE_ID,
             flags: UCP_AM_FLAG_WHOLE_MSG,
             cb: Some(on_message),
-            arg: self.mailbox(),
+            arg: self.callback_argument(),
         };
         let (mut address, mut length) = (null_mut(), 0);
-        // SAFETY: each call gets what the one before made, the mailbox outlives the worker, and the
+        // SAFETY: each call gets what the one before made, the callback state outlives the worker, and the
         // address is copied before its release.
         unsafe {
             let status = self
@@ -171,20 +181,18 @@ impl Worker {
                 "cannot make a worker (is the fabric out of contexts?)",
                 status,
             )?;
-            self.check(
-                "cannot take messages",
-                self.api
-                    .ucp_worker_set_am_recv_handler(self.worker, &handler),
-            )?;
+            let status = self
+                .api
+                .ucp_worker_set_am_recv_handler(self.worker, &handler);
+            self.check("cannot take messages", status)?;
             let status = self
                 .api
                 .ucp_worker_get_efd(self.worker, &mut self.descriptor);
             self.check("cannot wait for events", status)?;
-            self.check(
-                "has no address",
-                self.api
-                    .ucp_worker_get_address(self.worker, &mut address, &mut length),
-            )?;
+            let status = self
+                .api
+                .ucp_worker_get_address(self.worker, &mut address, &mut length);
+            self.check("has no address", status)?;
             self.address = Bytes::copy_from_slice(slice::from_raw_parts(address.cast(), length));
             self.api.ucp_worker_release_address(self.worker, address);
         }
@@ -212,16 +220,21 @@ impl Worker {
     }
 
     /// Sends a message, on an endpoint that is made if need be.
-    pub fn send(&mut self, address: &Bytes, header: [u8; HEADER], pieces: Chunks) -> Result<()> {
+    pub fn send(
+        &mut self,
+        address: &Bytes,
+        header: [u8; HEADER_BYTES],
+        pieces: Chunks,
+    ) -> Result<()> {
         let endpoint = self.endpoint(address)?;
-        let place = |piece: &Bytes| ucp_dt_iov {
+        let describe = |piece: &Bytes| ucp_dt_iov {
             buffer: piece.as_ptr().cast_mut().cast(),
             length: piece.len(),
         };
-        let places: Vec<_> = pieces.iter().map(place).collect();
-        let parcel = Box::into_raw(Box::new(Parcel {
+        let iov: Vec<_> = pieces.iter().map(describe).collect();
+        let pending = Box::into_raw(Box::new(PendingSend {
             header,
-            places,
+            iov,
             _pieces: pieces,
         }));
         let mut params = ucp_request_param_t {
@@ -231,59 +244,55 @@ impl Worker {
                 | UCP_OP_ATTR_FIELD_DATATYPE,
             flags: UCP_AM_SEND_FLAG_EAGER,
             datatype: UCP_DATATYPE_IOV.into(),
-            user_data: parcel.cast(),
+            user_data: pending.cast(),
             ..Default::default()
         };
         params.cb.send = Some(on_sent);
-        // SAFETY: the parcel holds header and data until `on_sent` frees it. UCX calls that only if
+        // SAFETY: the pending send holds header and data until `on_sent` frees it. UCX calls that only if
         // it returns a request, so otherwise we free it here.
         unsafe {
-            let Parcel { header, places, .. } = &*parcel;
-            let (header, count, places) =
-                (header.as_ptr().cast(), places.len(), places.as_ptr().cast());
-            let request = self
-                .api
-                .ucp_am_send_nbx(endpoint, MESSAGE_ID, header, HEADER, places, count, &params);
+            let PendingSend { header, iov, .. } = &*pending;
+            let request = self.api.ucp_am_send_nbx(
+                endpoint,
+                MESSAGE_ID,
+                header.as_ptr().cast(),
+                HEADER_BYTES,
+                iov.as_ptr().cast(),
+                iov.len(),
+                &params,
+            );
             let Some(status) = status_of(request) else {
                 return Ok(());
             };
-            drop(Box::from_raw(parcel));
+            drop(Box::from_raw(pending));
             self.check("cannot send", status)
         }
     }
 
     /// Makes one round of progress. Returns whether the worker is idle, and will signal its descriptor.
-    pub fn progress(&mut self, mut take: impl FnMut(News<'_>)) -> bool {
-        let taker: &mut dyn FnMut(News<'_>) = &mut take;
-        // SAFETY: the worker is alive, and the mailbox is not borrowed while callbacks may run. Only the
-        // taker's lifetime is changed, and it leaves the mailbox right after the call.
-        let events = unsafe {
-            self.mailbox.borrow_mut().taker = Some(std::mem::transmute::<
-                &mut dyn FnMut(News<'_>),
-                Taker,
-            >(taker));
-            self.api.ucp_worker_progress(self.worker)
-        };
-        let Mailbox {
-            panic, failures, ..
-        } = self.mailbox.take();
-        if let Some(panic) = panic {
+    pub fn progress(&mut self, mut handle: impl FnMut(WorkerEvent<'_>)) -> bool {
+        let handler: &mut dyn FnMut(WorkerEvent<'_>) = &mut handle;
+        // SAFETY: only the lifetime changes, and the handler is taken out again right after the call.
+        let handler: Handler = unsafe { std::mem::transmute(handler) };
+        self.callbacks.borrow_mut().handler = Some(handler);
+        // SAFETY: the worker is alive, and the callback state is not borrowed while callbacks may run.
+        let events = unsafe { self.api.ucp_worker_progress(self.worker) };
+        let state = self.callbacks.take();
+        if let Some(panic) = state.panic {
             resume_unwind(panic);
         }
-        let is_quiet = events == 0 && failures.is_empty();
-        for (endpoint, status) in failures {
-            let Some((address, _)) = self
-                .endpoints
-                .extract_if(.., |_, known| *known == endpoint)
-                .next()
-            else {
-                continue;
-            };
-            self.close(endpoint);
-            take(News::Failure(address, complain(self.status_text(status))));
+        let is_idle = events == 0 && state.failures.is_empty();
+        for (endpoint, status) in state.failures {
+            let is_failed = |_: &Bytes, known: &mut ucp_ep_h| *known == endpoint;
+            let removed = self.endpoints.extract_if(.., is_failed).next();
+            if let Some((address, _)) = removed {
+                self.close(endpoint);
+                let error = error_with_warning(self.status_text(status));
+                handle(WorkerEvent::Failure(address, error));
+            }
         }
         // SAFETY: the worker is alive.
-        is_quiet && unsafe { self.api.ucp_worker_arm(self.worker) } != UCS_ERR_BUSY
+        is_idle && unsafe { self.api.ucp_worker_arm(self.worker) } != UCS_ERR_BUSY
     }
 
     fn endpoint(&mut self, address: &Bytes) -> Result<ucp_ep_h> {
@@ -299,16 +308,15 @@ impl Worker {
             err_mode: UCP_ERR_HANDLING_MODE_PEER,
             err_handler: ucp_err_handler_t {
                 cb: Some(on_failure),
-                arg: self.mailbox(),
+                arg: self.callback_argument(),
             },
             ..Default::default()
         };
         let mut endpoint = null_mut();
         // SAFETY: the address comes from a node that holds the job's secret. UCX takes it on trust,
         // which is why a site has to allow UCX where we are root.
-        self.check("no endpoint", unsafe {
-            self.api.ucp_ep_create(self.worker, &params, &mut endpoint)
-        })?;
+        let status = unsafe { self.api.ucp_ep_create(self.worker, &params, &mut endpoint) };
+        self.check("no endpoint", status)?;
         self.endpoints.insert(address.clone(), endpoint);
         Ok(endpoint)
     }
@@ -353,8 +361,8 @@ impl Worker {
         }
     }
 
-    fn mailbox(&self) -> *mut c_void {
-        (&raw const *self.mailbox).cast_mut().cast()
+    fn callback_argument(&self) -> *mut c_void {
+        (&raw const *self.callbacks).cast_mut().cast()
     }
 
     fn status_text(&self, status: ucs_status_t) -> String {
@@ -368,7 +376,10 @@ impl Worker {
         if status == UCS_OK {
             Ok(())
         } else {
-            Err(complain(format!("{what}: {}", self.status_text(status))))
+            Err(error_with_warning(format!(
+                "{what}: {}",
+                self.status_text(status)
+            )))
         }
     }
 }
@@ -378,11 +389,15 @@ impl Drop for Worker {
         if !self.worker.is_null() {
             // UCX 1.13 aborts the process if it has to cancel its own reply to a peer's first message.
             self.flush();
-            std::mem::take(&mut self.endpoints)
-                .into_values()
-                .for_each(|endpoint| self.close(endpoint));
-            // Lets cancelled sends give their parcels back.
-            (0..100).any(|_| self.progress(|_| {}));
+            for endpoint in std::mem::take(&mut self.endpoints).into_values() {
+                self.close(endpoint);
+            }
+            // Lets cancelled sends give their buffers back.
+            for _ in 0..DRAIN_ROUNDS {
+                if self.progress(|_| {}) {
+                    break;
+                }
+            }
             self.flush();
             // SAFETY: nothing uses the worker after this.
             unsafe { self.api.ucp_worker_destroy(self.worker) };
@@ -417,46 +432,47 @@ fn open_descriptors() -> BTreeSet<RawFd> {
 }
 
 unsafe extern "C" fn on_message(
-    mailbox: *mut c_void,
+    callbacks: *mut c_void,
     header: *const c_void,
     header_length: usize,
     data: *mut c_void,
     length: usize,
     params: *const ucp_am_recv_param_t,
 ) -> ucs_status_t {
-    // SAFETY: the argument is our mailbox, whose taker is alive while it is there. UCX's pointers are valid
+    // SAFETY: the argument is our callback state, whose handler is alive while it is there. UCX's pointers are valid
     // for the stated lengths, but for a rendezvous, which we never start.
     unsafe {
         let is_rendezvous = (*params).recv_attr & u64::from(UCP_AM_RECV_ATTR_FLAG_RNDV) != 0;
-        if let Ok(mut mailbox) = (*mailbox.cast::<RefCell<Mailbox>>()).try_borrow_mut()
-            && let Some(take) = mailbox
-                .taker
-                .filter(|_| header_length == HEADER && !is_rendezvous && !data.is_null())
+        if is_rendezvous || header_length != HEADER_BYTES || data.is_null() {
+            return UCS_OK;
+        }
+        let header = header.cast::<[u8; HEADER_BYTES]>().read();
+        let event = WorkerEvent::Message(header, slice::from_raw_parts(data.cast(), length));
+        if let Ok(mut state) = (*callbacks.cast::<RefCell<CallbackState>>()).try_borrow_mut()
+            && let Some(handler) = state.handler
+            && let Err(panic) = catch_unwind(AssertUnwindSafe(|| (*handler)(event)))
         {
-            let news = News::Message(
-                header.cast::<[u8; HEADER]>().read(),
-                slice::from_raw_parts(data.cast(), length),
-            );
-            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| (*take)(news))) {
-                (mailbox.taker, mailbox.panic) = (None, Some(panic));
-            }
+            state.handler = None;
+            state.panic = Some(panic);
         }
     }
     UCS_OK
 }
 
-unsafe extern "C" fn on_failure(mailbox: *mut c_void, endpoint: ucp_ep_h, status: ucs_status_t) {
-    // SAFETY: the argument is our mailbox.
-    if let Ok(mut mailbox) = unsafe { &*mailbox.cast::<RefCell<Mailbox>>() }.try_borrow_mut() {
-        mailbox.failures.push((endpoint, status));
+unsafe extern "C" fn on_failure(callbacks: *mut c_void, endpoint: ucp_ep_h, status: ucs_status_t) {
+    // SAFETY: the argument is our callback state.
+    if let Ok(mut callbacks) =
+        unsafe { &*callbacks.cast::<RefCell<CallbackState>>() }.try_borrow_mut()
+    {
+        callbacks.failures.push((endpoint, status));
     }
 }
 
 /// A send that failed is also reported as a failure of its endpoint.
-unsafe extern "C" fn on_sent(request: *mut c_void, _: ucs_status_t, parcel: *mut c_void) {
-    // SAFETY: this is the parcel that `send` leaked, and UCX is done with it and with the request.
+unsafe extern "C" fn on_sent(request: *mut c_void, _: ucs_status_t, pending: *mut c_void) {
+    // SAFETY: this is the pending send that `send` leaked, and UCX is done with it and with the request.
     unsafe {
-        drop(Box::from_raw(parcel.cast::<Parcel>()));
+        drop(Box::from_raw(pending.cast::<PendingSend>()));
         if let Ok(api) = library::load() {
             api.ucp_request_free(request);
         }
