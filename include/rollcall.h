@@ -65,7 +65,8 @@
 #define ROLLCALL_EVENT_STDERR 3
 
 // The job was ended: show `text` unless it is empty, kill the ranks, and exit with `status`, which may
-// be 0. A node's text is empty unless it has lost its hub, so the user sees the reason once.
+// be 0. A node's text is empty unless it has lost its hub, so the user sees the reason once. From the
+// node of a spawn, it is about that node's ranks only: the hub's event says if the whole job ends.
 #define ROLLCALL_EVENT_END 4
 
 // From a hub: a rank asks for `programs` to be started. Accept or refuse; freeing the event refuses.
@@ -94,17 +95,18 @@ typedef struct rollcall_peer rollcall_peer;
 // on any thread, and must not call rollcall.
 typedef void (*rollcall_log_callback)(void *context, int level, const char *line);
 
-// One program of a spawn.
+// One program of a spawn. Only the library makes one, so later versions may add fields.
 typedef struct {
   // The number of ranks.
   uint32_t ranks;
   // The executable and its arguments, up to a NULL.
   char *const *command;
-  // NAME=value strings up to a NULL, to set on top of those that the job was launched with.
+  // NAME=value strings up to a NULL, to add to the job's environment. If the spawn names an
+  // installation prefix, they include this process's PATH and LD_LIBRARY_PATH with that put first.
   char *const *environment;
   // The working directory, or NULL.
   const char *directory;
-  // The hosts that it may run on, up to a NULL; any host if there is none.
+  // The names of the hosts that it may run on, up to a NULL; any host if there is none.
   char *const *hosts;
 } rollcall_program;
 
@@ -187,7 +189,8 @@ const char *rollcall_error_message(void);
 // job. `contact` lives as long as the event.
 int rollcall_event_accept_spawn(rollcall_event *event, const rollcall_layout *layout, const char **contact);
 
-// Refuses a spawn. The rank's call fails, and the reason comes back as a message for the user.
+// Refuses a spawn, or takes back its acceptance if its ranks cannot be started. The rank's call fails,
+// and the reason comes back as a message for the user.
 int rollcall_event_refuse_spawn(rollcall_event *event, const char *reason);
 
 // Frees an event, and all that it points to. It may outlive its hub or node.
@@ -246,8 +249,8 @@ int rollcall_node_prepare_rank(const rollcall_node *node, uint32_t rank, char *c
 int rollcall_node_become_rank(const rollcall_node *node, uint32_t rank);
 
 // Instead of rollcall_node_become_rank, for posix_spawn: the prepared environment, which lives as long
-// as the node, and a close-on-exec descriptor that the rank must inherit under the same number. It is
-// as safe after fork.
+// as the node, and a close-on-exec descriptor that the rank must inherit under the same number. The
+// descriptor is -1 if the setting "pmi" is "port". This call too takes no lock and allocates nothing.
 int rollcall_node_environment(const rollcall_node *node,
                               uint32_t rank,
                               char *const **environment,
@@ -270,7 +273,7 @@ int rollcall_node_wake(const rollcall_node *node);
 // A descriptor to poll, as rollcall_hub_descriptor gives for a hub.
 int rollcall_node_descriptor(const rollcall_node *node, int *descriptor);
 
-// Counts any remaining ranks as exited, takes leave of the hub and removes the job's files. It blocks
+// Counts any remaining ranks as exited, leaves the hub and removes the job's files. It blocks
 // for 5 seconds at most. No other thread may be waiting on the node.
 int rollcall_node_finish(const rollcall_node *node);
 
@@ -284,7 +287,7 @@ int rollcall_peer_join(const rollcall_config *config,
                        uint32_t rank,
                        rollcall_peer **peer);
 
-// Joins the job that started this process: by ROLLCALL_CONTACT and ROLLCALL_RANK, or else over PMI_FD,
+// Joins the job that started this process: by ROLLCALL_CONTACT and ROLLCALL_RANK, or else over PMI,
 // as under `rollcall run`, srun and Hydra. With neither, it makes a job of one. It blocks.
 int rollcall_peer_join_from_environment(const rollcall_config *config, rollcall_peer **peer);
 

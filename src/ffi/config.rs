@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use tracing::Level;
 
 use super::error::{free, guard};
-use super::pointer::{c_string, given, output, text};
+use super::pointer::{c_string, non_null, output, text};
 use crate::Config;
 
 /// Settings. A hub, node or peer takes a copy when it is made. Only one thread may use a config while
@@ -39,7 +39,7 @@ pub unsafe extern "C" fn rollcall_config_set(
 ) -> c_int {
     // SAFETY: both are C strings.
     guard(|| unsafe {
-        given(config, "config")?
+        non_null(config, "config")?
             .0
             .set(text(name, "name")?, text(value, "value")?)
     })
@@ -54,15 +54,20 @@ pub unsafe extern "C" fn rollcall_config_set_log(
     context: *mut c_void,
 ) -> c_int {
     guard(|| {
-        let (callback, context) = (given(callback, "callback")?, context.expose_provenance());
-        given(config, "config")?.0.set_log(move |level, line| {
-            let level = [Level::ERROR, Level::WARN, Level::INFO, Level::DEBUG]
-                .iter()
-                .take_while(|l| **l != level)
-                .count();
+        let callback = non_null(callback, "callback")?;
+        // As a number, it may be shared between threads.
+        let context = context.expose_provenance();
+        non_null(config, "config")?.0.set_log(move |level, line| {
+            let level = match level {
+                Level::ERROR => 1,
+                Level::WARN => 2,
+                Level::INFO => 3,
+                Level::DEBUG => 4,
+                Level::TRACE => 5,
+            };
             let context = std::ptr::with_exposed_provenance_mut(context);
             // SAFETY: the caller has promised that the callback takes this context on any thread.
-            unsafe { callback(context, level as c_int + 1, c_string(line).as_ptr()) };
+            unsafe { callback(context, level, c_string(line).as_ptr()) };
         });
         Ok(())
     })
@@ -72,7 +77,10 @@ pub unsafe extern "C" fn rollcall_config_set_log(
 /// the job's files are made and removed with its rights. The default is the effective uid.
 #[unsafe(no_mangle)]
 pub extern "C" fn rollcall_config_set_user(config: Option<&mut ConfigHandle>, uid: u32) -> c_int {
-    guard(|| given(config, "config").map(|config| config.0.set_user(uid)))
+    guard(|| {
+        non_null(config, "config")?.0.set_user(uid);
+        Ok(())
+    })
 }
 
 /// Frees a config. What was made from it lives on.

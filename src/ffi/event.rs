@@ -2,15 +2,14 @@
 
 use std::ffi::{CString, c_char, c_int};
 use std::mem::MaybeUninit;
-use std::os::unix::ffi::OsStrExt;
-use std::ptr::null;
 use std::sync::{Arc, Weak};
 
 use super::error::{free, guard};
-use super::hub::LayoutRecord;
-use super::pointer::{Backed, Strings, c_string, given, output, text};
-use crate::error::{Error, ErrorKind, Result, invalid};
-use crate::{Hub, HubEvent, NodeEvent, Program};
+use super::layout::LayoutRecord;
+use super::pointer::{Backed, c_string, non_null, output, text};
+use super::program::{BackedProgram, ProgramRecord};
+use crate::error::{ErrorKind, Result, invalid};
+use crate::{Hub, HubEvent, NodeEvent, Spawn};
 
 /// From a hub: show `text` to the user, as one line.
 pub const ROLLCALL_EVENT_MESSAGE: c_int = 1;
@@ -19,7 +18,8 @@ pub const ROLLCALL_EVENT_STDOUT: c_int = 2;
 /// From a hub: write `text` to stderr as it is.
 pub const ROLLCALL_EVENT_STDERR: c_int = 3;
 /// The job was ended: show `text` unless it is empty, kill the ranks, and exit with `status`, which may
-/// be 0. A node's text is empty unless it has lost its hub, so the user sees the reason once.
+/// be 0. A node's text is empty unless it has lost its hub, so the user sees the reason once. From the
+/// node of a spawn, it is about that node's ranks only: the hub's event says if the whole job ends.
 pub const ROLLCALL_EVENT_END: c_int = 4;
 /// From a hub: a rank asks for `programs` to be started. Accept or refuse; freeing the event refuses.
 pub const ROLLCALL_EVENT_SPAWN: c_int = 5;
@@ -43,156 +43,144 @@ pub struct EventRecord {
     pub programs: *const *const ProgramRecord,
 }
 
-/// One program of a spawn.
-#[repr(C)]
-pub struct ProgramRecord {
-    /// The number of ranks.
-    pub ranks: u32,
-    /// The executable and its arguments, up to a NULL.
-    pub command: *const *mut c_char,
-    /// NAME=value strings up to a NULL, to set on top of those that the job was launched with.
-    pub environment: *const *mut c_char,
-    /// The working directory, or NULL.
-    pub directory: *const c_char,
-    /// The hosts that it may run on, up to a NULL; any host if there is none.
-    pub hosts: *const *mut c_char,
-}
-
-type BackedProgram = Backed<ProgramRecord, ([Strings; 3], Option<CString>)>;
-type Event = Backed<EventRecord, Backing>;
-
-#[derive(Default)]
+/// What the pointers of an [`EventRecord`] lead into.
 struct Backing {
-    text: Vec<u8>,
+    _text: Vec<u8>,
     programs: Vec<BackedProgram>,
-    pointers: Vec<*const ProgramRecord>,
-    /// A spawn that has had no answer.
-    request: Option<(Weak<Hub>, u64)>,
-    contact: CString,
+    _program_pointers: Vec<*const ProgramRecord>,
+    /// `None` unless it is a spawn that has not been refused.
+    request: Option<SpawnRequest>,
 }
 
-impl Backing {
-    fn request(&self) -> Result<(Arc<Hub>, u64)> {
-        let (hub, id) = self
-            .request
-            .as_ref()
-            .ok_or_else(|| invalid("the event is not a spawn that awaits an answer"))?;
-        Ok((
-            hub.upgrade()
-                .ok_or_else(|| ErrorKind::Ended.because("the event's hub has been freed"))?,
-            *id,
-        ))
-    }
+struct SpawnRequest {
+    hub: Weak<Hub>,
+    id: u64,
+    /// Of the new nodes, once the spawn is accepted.
+    contact: Option<CString>,
+}
 
-    fn refuse(&mut self, reason: &str) -> Result<()> {
-        let (hub, id) = self.request()?;
-        hub.spawn_failed(id, reason);
-        self.request = None;
-        Ok(())
+impl SpawnRequest {
+    fn hub(&self) -> Result<Arc<Hub>> {
+        let freed = || ErrorKind::Ended.because("the event's hub has been freed");
+        self.hub.upgrade().ok_or_else(freed)
     }
 }
 
 impl Drop for Backing {
     fn drop(&mut self) {
         // A launcher that knows nothing of spawning must not leave the rank waiting.
-        if self.request.is_some() {
-            let _ = self.refuse("this launcher does not spawn");
+        if let Some(request) = &self.request
+            && request.contact.is_none()
+            && let Ok(hub) = request.hub()
+        {
+            hub.spawn_failed(request.id, "this launcher does not spawn");
         }
     }
 }
 
-fn backed(program: &Program) -> BackedProgram {
-    let variables = program
-        .environment
-        .iter()
-        .map(|(name, value)| [name.as_bytes(), value.as_bytes()].join(&b'='));
-    let command = Strings::new(program.command.iter().map(|word| word.as_bytes()));
-    let (environment, hosts) = (
-        Strings::new(variables),
-        Strings::new(program.hosts.iter().map(String::as_str)),
-    );
-    let directory = program
-        .directory
-        .as_ref()
-        .map(|directory| c_string(directory.as_bytes()));
-    let record = ProgramRecord {
-        ranks: program.ranks,
-        command: command.as_pointer(),
-        environment: environment.as_pointer(),
-        directory: directory
-            .as_ref()
-            .map_or(null(), |directory| directory.as_ptr()),
-        hosts: hosts.as_pointer(),
-    };
-    Backed {
-        record,
-        backing: ([command, environment, hosts], directory),
+type Event = Backed<EventRecord, Backing>;
+
+impl Event {
+    fn new(kind: c_int, text: &[u8], programs: Vec<BackedProgram>) -> Self {
+        let terminated = [text, b"\0"].concat();
+        let pointers: Vec<_> = programs
+            .iter()
+            .map(|program| &raw const program.record)
+            .collect();
+        Self {
+            record: EventRecord {
+                kind,
+                status: 0,
+                text: terminated.as_ptr().cast(),
+                length: text.len(),
+                program_count: pointers.len(),
+                programs: pointers.as_ptr(),
+            },
+            backing: Backing {
+                _text: terminated,
+                programs,
+                _program_pointers: pointers,
+                request: None,
+            },
+        }
+    }
+
+    fn with_text(kind: c_int, text: impl AsRef<[u8]>) -> Self {
+        Self::new(kind, text.as_ref(), Vec::new())
+    }
+
+    fn end(status: c_int, message: &str) -> Self {
+        let mut event = Self::with_text(ROLLCALL_EVENT_END, message);
+        event.record.status = status;
+        event
+    }
+
+    /// Fails if the spawn asks for something that the event has no field for.
+    fn spawn(id: u64, request: &Spawn, hub: &Arc<Hub>) -> Result<Self> {
+        let programs = request.programs.iter().map(BackedProgram::from_program);
+        let mut event = Self::new(ROLLCALL_EVENT_SPAWN, b"", programs.collect::<Result<_>>()?);
+        event.backing.request = Some(SpawnRequest {
+            hub: Arc::downgrade(hub),
+            id,
+            contact: None,
+        });
+        Ok(event)
     }
 }
 
-fn give(kind: c_int, status: c_int, text: &[u8], mut backing: Backing) -> *mut EventRecord {
-    backing.text = [text, b"\0"].concat();
-    backing.pointers = backing
-        .programs
-        .iter()
-        .map(|program| &raw const program.record)
-        .collect();
-    let (programs, program_count) = (backing.pointers.as_ptr(), backing.pointers.len());
-    let record = EventRecord {
-        kind,
-        status,
-        text: backing.text.as_ptr().cast(),
-        length: text.len(),
-        program_count,
-        programs,
+/// `None` if C has no use for the event. The hub's next event explains a spawn that is refused here.
+pub(super) fn from_hub(event: HubEvent, hub: &Arc<Hub>) -> Option<*mut EventRecord> {
+    let event = match event {
+        HubEvent::Message(text) => Event::with_text(ROLLCALL_EVENT_MESSAGE, text),
+        HubEvent::Output { to_stdout, text } if to_stdout => {
+            Event::with_text(ROLLCALL_EVENT_STDOUT, text)
+        }
+        HubEvent::Output { text, .. } => Event::with_text(ROLLCALL_EVENT_STDERR, text),
+        HubEvent::End { status, message } => Event::end(status, &message),
+        HubEvent::Spawn { id, request } => match Event::spawn(id, &request, hub) {
+            Ok(event) => event,
+            Err(error) => {
+                hub.spawn_failed(id, &error.message);
+                return None;
+            }
+        },
+        // The spawn's own nodes give ROLLCALL_EVENT_END.
+        HubEvent::SpawnEnded { .. } => return None,
+        HubEvent::Finished => Event::with_text(ROLLCALL_EVENT_FINISHED, ""),
     };
-    Event { record, backing }.give()
+    Some(event.into_raw())
 }
 
-fn none() -> Error {
-    ErrorKind::Timeout.because("no event")
-}
-
-pub(super) fn from_hub(event: Option<HubEvent>, hub: &Arc<Hub>) -> Result<*mut EventRecord> {
-    let mut backing = Backing::default();
-    Ok(match event.ok_or_else(none)? {
-        HubEvent::Message(text) => give(ROLLCALL_EVENT_MESSAGE, 0, text.as_bytes(), backing),
-        HubEvent::Output {
-            to_stdout: true,
-            text,
-        } => give(ROLLCALL_EVENT_STDOUT, 0, &text, backing),
-        HubEvent::Output {
-            to_stdout: false,
-            text,
-        } => give(ROLLCALL_EVENT_STDERR, 0, &text, backing),
-        HubEvent::End { status, message } => {
-            give(ROLLCALL_EVENT_END, status, message.as_bytes(), backing)
-        }
-        HubEvent::Spawn { id, request } => {
-            backing.programs = request.programs.iter().map(backed).collect();
-            backing.request = Some((Arc::downgrade(hub), id));
-            give(ROLLCALL_EVENT_SPAWN, 0, b"", backing)
-        }
-        HubEvent::SpawnEnded { .. } => return Err(none()),
-        HubEvent::Finished => give(ROLLCALL_EVENT_FINISHED, 0, b"", backing),
-    })
-}
-
-pub(super) fn from_node(event: Option<NodeEvent>) -> Result<*mut EventRecord> {
-    Ok(match event.ok_or_else(none)? {
+pub(super) fn from_node(event: NodeEvent) -> *mut EventRecord {
+    let event = match event {
         NodeEvent::End {
             status,
             message,
             hub_knows,
-        } => give(
-            ROLLCALL_EVENT_END,
-            status,
-            if hub_knows { b"" } else { message.as_bytes() },
-            Backing::default(),
-        ),
-        NodeEvent::Finished => give(ROLLCALL_EVENT_FINISHED, 0, b"", Backing::default()),
-    })
+        } => Event::end(status, if hub_knows { "" } else { &message }),
+        NodeEvent::Finished => Event::with_text(ROLLCALL_EVENT_FINISHED, ""),
+    };
+    event.into_raw()
 }
+
+/// Turns the lack of an event into ROLLCALL_TIMEOUT.
+pub(super) fn or_timeout<T>(event: Option<T>) -> Result<T> {
+    event.ok_or_else(|| ErrorKind::Timeout.because("no event"))
+}
+
+/// What to tell the user if a spawn asks for a mapping, which the launcher will not see.
+pub(super) fn ignored_mapping(event: &HubEvent) -> Option<HubEvent> {
+    let HubEvent::Spawn { request, .. } = event else {
+        return None;
+    };
+    let mut programs = request.programs.iter();
+    let mapping = programs.find_map(|program| program.map_by.as_deref())?;
+    Some(HubEvent::Message(format!(
+        "this launcher chooses the nodes of spawned ranks itself, and ignores the mapping {mapping:?}"
+    )))
+}
+
+const NOT_A_SPAWN: &str = "the event is not a spawn that awaits an answer";
 
 /// Accepts a spawn. `layout` places the ranks of all its programs; its own programs and universe are
 /// ignored. Make a new node with `contact` for each host of the layout, and start the ranks as for a
@@ -204,38 +192,39 @@ pub unsafe extern "C" fn rollcall_event_accept_spawn(
     contact: Option<&mut MaybeUninit<*const c_char>>,
 ) -> c_int {
     let accept = || {
-        // SAFETY: the event is one of ours, and the layout is as the header describes it.
-        let (event, layout) = unsafe {
-            (
-                given(Event::borrow(event), "event")?,
-                given(layout, "layout")?.read()?,
-            )
+        // SAFETY: the event is one of ours.
+        let backing = &mut non_null(unsafe { Event::borrow(event) }, "event")?.backing;
+        // SAFETY: the layout is as the header describes it.
+        let layout = unsafe { non_null(layout, "layout")?.read() }?;
+        let request = match &mut backing.request {
+            Some(request) if request.contact.is_none() => request,
+            _ => return Err(invalid(NOT_A_SPAWN)),
         };
-        let backing = &mut event.backing;
-        let (hub, id) = backing.request()?;
-        let sizes: Vec<_> = backing
-            .programs
-            .iter()
-            .map(|program| program.record.ranks)
-            .collect();
-        backing.contact = c_string(hub.spawned(id, layout.with_programs(&sizes)?)?);
-        backing.request = None;
-        Ok(backing.contact.as_ptr())
+        let programs = backing.programs.iter();
+        let sizes: Vec<_> = programs.map(|program| program.record.ranks).collect();
+        let contact = request
+            .hub()?
+            .spawned(request.id, layout.with_programs(&sizes)?)?;
+        Ok(request.contact.insert(c_string(contact)).as_ptr())
     };
     guard(|| output(contact, "contact", accept))
 }
 
-/// Refuses a spawn. The rank's call fails, and the reason comes back as a message for the user.
+/// Refuses a spawn, or takes back its acceptance if its ranks cannot be started. The rank's call fails,
+/// and the reason comes back as a message for the user.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rollcall_event_refuse_spawn(
     event: *mut EventRecord,
     reason: *const c_char,
 ) -> c_int {
-    // SAFETY: the event is one of ours, and the reason is a C string.
-    guard(|| unsafe {
-        given(Event::borrow(event), "event")?
-            .backing
-            .refuse(text(reason, "reason")?)
+    guard(|| {
+        // SAFETY: the event is one of ours.
+        let backing = &mut non_null(unsafe { Event::borrow(event) }, "event")?.backing;
+        // SAFETY: the reason is a C string.
+        let reason = unsafe { text(reason, "reason") }?;
+        let request = backing.request.take().ok_or_else(|| invalid(NOT_A_SPAWN))?;
+        request.hub()?.spawn_failed(request.id, reason);
+        Ok(())
     })
 }
 
@@ -243,5 +232,5 @@ pub unsafe extern "C" fn rollcall_event_refuse_spawn(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rollcall_event_free(event: *mut EventRecord) {
     // SAFETY: the event is one of ours.
-    free(unsafe { Event::take(event) });
+    free(unsafe { Event::from_raw(event) });
 }

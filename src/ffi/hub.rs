@@ -1,69 +1,46 @@
-//! The hub object, and the layout that it is made from.
+//! The hub object.
 
+use std::collections::VecDeque;
 use std::ffi::{CString, c_char, c_int};
 use std::mem::MaybeUninit;
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use super::config::ConfigHandle;
 use super::error::{free, guard};
 use super::event::{self, EventRecord};
-use super::pointer::{self, array, c_string, given, output, text, timeout};
-use crate::error::{ErrorKind, Result};
-use crate::limits;
-use crate::{HostList, Hub, Launch, Layout};
+use super::layout::LayoutRecord;
+use super::pointer::{self, c_string, non_null, output, text, timeout};
+use crate::error::Result;
+use crate::{Hub, HubEvent, Launch};
 
 /// The meeting point of a job's nodes. A launcher makes one for each job.
 pub struct HubHandle {
     hub: Arc<Hub>,
     contact: CString,
+    /// Spawns that wait behind a message about them.
+    postponed: Mutex<VecDeque<HubEvent>>,
 }
 
-/// Which rank runs on which node. Start from all zeros, and set what you need.
-#[repr(C)]
-pub struct LayoutRecord {
-    /// 0. Its bits will announce fields that later versions add at the end.
-    pub field_mask: u64,
-    /// The nodes, numbered from 0 in this order: "a,b" or "n[1-16]". A name may repeat.
-    pub hosts: *const c_char,
-    /// The number of ranks. Every node needs at least one.
-    pub size: u32,
-    /// The node of each rank, or NULL for blocks that are as even as possible.
-    pub placement: *const u32,
-    /// The number of programs, or 0 for one.
-    pub program_count: u32,
-    /// The number of ranks of each program, in rank order.
-    pub program_sizes: *const u32,
-    /// How many ranks there is room for, spawned ones included; 0 for `size`.
-    pub universe: u32,
-}
-
-impl LayoutRecord {
-    /// The pointers are as the header describes them.
-    pub(super) unsafe fn read(&self) -> Result<Layout> {
-        if self.field_mask != 0 {
-            return Err(ErrorKind::Unsupported
-                .because("the layout's field_mask names a field that this library lacks"));
-        }
-        let most = limits::RANKS as usize;
-        // SAFETY: the caller's promise.
-        unsafe {
-            let hosts = HostList::parse(text(self.hosts, "hosts")?)?;
-            let layout = match self.placement.is_null() {
-                true => Layout::blocks(hosts, self.size)?,
-                false => Layout::new(
-                    hosts,
-                    array(self.placement, self.size as usize, most, "placement")?,
-                )?,
-            };
-            match array(
-                self.program_sizes,
-                self.program_count as usize,
-                most,
-                "program_sizes",
-            )? {
-                [] => Ok(layout),
-                sizes => layout.with_programs(sizes),
+impl HubHandle {
+    fn next_event(&self, timeout: Option<Duration>) -> Result<*mut EventRecord> {
+        let postponed = || {
+            self.postponed
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+        };
+        let began = Instant::now();
+        loop {
+            let mut next = postponed().pop_front();
+            if next.is_none() {
+                let left = timeout.map(|timeout| timeout.saturating_sub(began.elapsed()));
+                next = self.hub.next_event(left)?;
+                if let Some(message) = next.as_ref().and_then(event::ignored_mapping) {
+                    postponed().extend(next.replace(message));
+                }
+            }
+            if let Some(record) = event::from_hub(event::or_timeout(next)?, &self.hub) {
+                return Ok(record);
             }
         }
     }
@@ -79,20 +56,19 @@ pub unsafe extern "C" fn rollcall_hub_new(
     hub: Option<&mut MaybeUninit<Box<HubHandle>>>,
 ) -> c_int {
     let start = || {
-        let record = given(layout, "layout")?;
+        let record = non_null(layout, "layout")?;
         // SAFETY: the name is a C string, and the layout is as the header describes it.
         let (name, layout) = unsafe { (text(name, "name")?.into(), record.read()?) };
-        let hub = Hub::new(
-            &given(config, "config")?.0,
-            Launch {
-                name,
-                layout,
-                universe: record.universe,
-            },
-        )?;
+        let launch = Launch {
+            name,
+            layout,
+            universe: record.universe,
+        };
+        let hub = Hub::new(&non_null(config, "config")?.0, launch)?;
         Ok(Box::new(HubHandle {
             contact: c_string(hub.contact()),
             hub: Arc::new(hub),
+            postponed: Mutex::default(),
         }))
     };
     guard(|| output(hub, "hub", start))
@@ -107,7 +83,7 @@ pub extern "C" fn rollcall_hub_contact(
 ) -> c_int {
     guard(|| {
         output(contact, "contact", || {
-            Ok(given(hub, "hub")?.contact.as_ptr())
+            Ok(non_null(hub, "hub")?.contact.as_ptr())
         })
     })
 }
@@ -120,18 +96,17 @@ pub extern "C" fn rollcall_hub_next_event(
     timeout_ms: c_int,
     event: Option<&mut MaybeUninit<*mut EventRecord>>,
 ) -> c_int {
-    guard(|| {
-        let hub = &given(hub, "hub")?.hub;
-        output(event, "event", || {
-            event::from_hub(hub.next_event(timeout(timeout_ms))?, hub)
-        })
-    })
+    let next = || non_null(hub, "hub")?.next_event(timeout(timeout_ms));
+    guard(|| output(event, "event", next))
 }
 
 /// Makes a waiting rollcall_hub_next_event return, or else the next one.
 #[unsafe(no_mangle)]
 pub extern "C" fn rollcall_hub_wake(hub: Option<&HubHandle>) -> c_int {
-    guard(|| given(hub, "hub").map(|handle| handle.hub.wake()))
+    guard(|| {
+        non_null(hub, "hub")?.hub.wake();
+        Ok(())
+    })
 }
 
 /// A descriptor to poll. When it is readable, take events with a timeout of 0 until there is none.
@@ -141,7 +116,7 @@ pub extern "C" fn rollcall_hub_descriptor(
     hub: Option<&HubHandle>,
     descriptor: Option<&mut MaybeUninit<c_int>>,
 ) -> c_int {
-    guard(|| pointer::descriptor(descriptor, given(hub, "hub")?.hub.descriptor()))
+    guard(|| pointer::descriptor(descriptor, non_null(hub, "hub")?.hub.descriptor()))
 }
 
 /// Ends the job for a reason of the launcher's own. The hub and its nodes get ROLLCALL_EVENT_END,
@@ -154,9 +129,8 @@ pub unsafe extern "C" fn rollcall_hub_end(
 ) -> c_int {
     guard(|| {
         // SAFETY: the message is a C string.
-        given(hub, "hub")?
-            .hub
-            .end(status, unsafe { text(message, "message") }?);
+        let message = unsafe { text(message, "message") };
+        non_null(hub, "hub")?.hub.end(status, message?);
         Ok(())
     })
 }
@@ -167,7 +141,9 @@ pub unsafe extern "C" fn rollcall_hub_end(
 pub extern "C" fn rollcall_hub_finish(hub: Option<&HubHandle>, timeout_ms: c_int) -> c_int {
     const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
     guard(|| {
-        given(hub, "hub").map(|handle| handle.hub.finish(timeout(timeout_ms).unwrap_or(CENTURY)))
+        let timeout = timeout(timeout_ms).unwrap_or(CENTURY);
+        non_null(hub, "hub")?.hub.finish(timeout);
+        Ok(())
     })
 }
 

@@ -7,9 +7,11 @@ mod config;
 mod error;
 mod event;
 mod hub;
+mod layout;
 mod node;
 mod peer;
 mod pointer;
+mod program;
 
 use std::ffi::c_char;
 

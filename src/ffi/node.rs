@@ -1,6 +1,6 @@
 //! The node object.
 
-use std::ffi::{CString, c_char, c_int};
+use std::ffi::{CStr, c_char, c_int};
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::sync::OnceLock;
@@ -10,9 +10,10 @@ use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use super::config::ConfigHandle;
 use super::error::{free, guard};
 use super::event::{self, EventRecord};
-use super::pointer::{self, Strings, given, output, strings, text, timeout};
+use super::pointer::{self, Strings, non_null, output, strings, text, timeout};
 use crate::error::{ErrorKind, Result, invalid};
-use crate::{Exit, Node, RankEnvironment, is_stale_variable};
+use crate::launch::environment::merge;
+use crate::{Exit, Node, RankEnvironment};
 
 unsafe extern "C" {
     /// cbindgen:ignore
@@ -27,39 +28,23 @@ pub struct NodeHandle {
 }
 
 impl NodeHandle {
+    /// What rollcall adds to a rank's environment, and the place for the whole of it.
     fn rank(&self, rank: u32) -> Result<(&RankEnvironment, &OnceLock<Strings>)> {
         let additions = self.node.environment(rank)?;
-        Ok((
-            additions,
-            &self.environments[self.node.ranks().partition_point(|other| *other < rank)],
-        ))
+        let index = self.node.ranks().partition_point(|other| *other < rank);
+        Ok((additions, &self.environments[index]))
     }
-}
 
-fn merge<'a>(inherited: impl Iterator<Item = &'a [u8]>, additions: &RankEnvironment) -> Strings {
-    fn name(entry: &[u8]) -> &[u8] {
-        entry.split(|byte| *byte == b'=').next().unwrap_or(entry)
+    /// A rank's whole environment, and its PMI descriptor or -1.
+    fn prepared(&self, rank: u32) -> Result<(*const *mut c_char, c_int)> {
+        let (additions, prepared) = self.rank(rank)?;
+        let Some(environment) = prepared.get() else {
+            return Err(invalid(format!(
+                "rollcall_node_prepare_rank has not been called for rank {rank}"
+            )));
+        };
+        Ok((environment.as_pointer(), additions.descriptor))
     }
-    let is_replaced = |entry: &[u8]| {
-        additions
-            .variables
-            .iter()
-            .any(|(ours, _)| ours.as_bytes() == name(entry))
-    };
-    let kept: Vec<_> = inherited
-        .filter(|entry| !is_stale_variable(name(entry)) && !is_replaced(entry))
-        .collect();
-    let defaults = additions
-        .defaults
-        .iter()
-        .filter(|(ours, _)| kept.iter().all(|entry| name(entry) != ours.as_bytes()));
-    let entry =
-        |(name, value): &(CString, CString)| [name.as_bytes(), value.as_bytes()].join(&b'=');
-    Strings::new(
-        kept.iter()
-            .map(|entry| entry.to_vec())
-            .chain(additions.variables.iter().chain(defaults).map(entry)),
-    )
 }
 
 /// Starts node number `index` of the layout. It blocks until the hub has answered, so a hub in this
@@ -72,7 +57,7 @@ pub unsafe extern "C" fn rollcall_node_new(
     node: Option<&mut MaybeUninit<Box<NodeHandle>>>,
 ) -> c_int {
     let start = || {
-        let mut config = given(config, "config")?.0.clone();
+        let mut config = non_null(config, "config")?.0.clone();
         config.await_starts();
         // SAFETY: the contact is a C string.
         let node = Node::new(&config, unsafe { text(contact, "contact") }?, index)?;
@@ -92,11 +77,9 @@ pub extern "C" fn rollcall_node_ranks(
     count: Option<&mut MaybeUninit<usize>>,
 ) -> c_int {
     guard(|| {
-        let (ours, ranks, count) = (
-            given(node, "node")?.node.ranks(),
-            given(ranks, "ranks")?,
-            given(count, "count")?,
-        );
+        let ours = non_null(node, "node")?.node.ranks();
+        let ranks = non_null(ranks, "ranks")?;
+        let count = non_null(count, "count")?;
         ranks.write(ours.as_ptr());
         count.write(ours.len());
         Ok(())
@@ -112,26 +95,15 @@ pub unsafe extern "C" fn rollcall_node_prepare_rank(
     inherited: *const *mut c_char,
 ) -> c_int {
     guard(|| {
-        let (additions, prepared) = given(node, "node")?.rank(rank)?;
+        let (additions, prepared) = non_null(node, "node")?.rank(rank)?;
         // SAFETY: it is NULL, or C strings up to a NULL.
-        let environment = merge(unsafe { strings(inherited) }, additions);
+        let inherited = unsafe { strings(inherited) };
+        let mut environment: Vec<_> = inherited.map(CStr::to_owned).collect();
+        merge(&mut environment, &[], additions)?;
         prepared
-            .set(environment)
+            .set(Strings::new(environment))
             .map_err(|_| invalid(format!("rank {rank} has already been prepared")))
     })
-}
-
-fn prepared(node: Option<&NodeHandle>, rank: u32) -> Result<(*const *mut c_char, c_int)> {
-    let (additions, prepared) = given(node, "node")?.rank(rank)?;
-    let unprepared = || {
-        invalid(format!(
-            "rollcall_node_prepare_rank has not been called for rank {rank}"
-        ))
-    };
-    Ok((
-        prepared.get().ok_or_else(unprepared)?.as_pointer(),
-        additions.descriptor,
-    ))
 }
 
 /// In the child of a fork (not of a vfork): makes the prepared environment this process's own, and lets
@@ -140,15 +112,14 @@ fn prepared(node: Option<&NodeHandle>, rank: u32) -> Result<(*const *mut c_char,
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rollcall_node_become_rank(node: Option<&NodeHandle>, rank: u32) -> c_int {
     guard(|| {
-        let (environment, descriptor) = prepared(node, rank)?;
-        // SAFETY: the node holds the descriptor open until the rank has been reported as started.
-        fcntl(
-            unsafe { BorrowedFd::borrow_raw(descriptor) },
-            FcntlArg::F_SETFD(FdFlag::empty()),
-        )
-        .map_err(|error| {
-            ErrorKind::System.because(format!("cannot pass on the PMI socket: {error}"))
-        })?;
+        let (environment, descriptor) = non_null(node, "node")?.prepared(rank)?;
+        if descriptor >= 0 {
+            // SAFETY: the node holds the descriptor open until the rank has been reported as started.
+            let socket = unsafe { BorrowedFd::borrow_raw(descriptor) };
+            fcntl(socket, FcntlArg::F_SETFD(FdFlag::empty())).map_err(|error| {
+                ErrorKind::System.because(format!("cannot pass on the PMI socket: {error}"))
+            })?;
+        }
         // SAFETY: a forked child has no other thread, and the node's memory lasts until exec.
         unsafe { environ = environment };
         Ok(())
@@ -156,8 +127,8 @@ pub unsafe extern "C" fn rollcall_node_become_rank(node: Option<&NodeHandle>, ra
 }
 
 /// Instead of rollcall_node_become_rank, for posix_spawn: the prepared environment, which lives as long
-/// as the node, and a close-on-exec descriptor that the rank must inherit under the same number. It is
-/// as safe after fork.
+/// as the node, and a close-on-exec descriptor that the rank must inherit under the same number. The
+/// descriptor is -1 if the setting "pmi" is "port". This call too takes no lock and allocates nothing.
 #[unsafe(no_mangle)]
 pub extern "C" fn rollcall_node_environment(
     node: Option<&NodeHandle>,
@@ -166,11 +137,9 @@ pub extern "C" fn rollcall_node_environment(
     descriptor: Option<&mut MaybeUninit<c_int>>,
 ) -> c_int {
     guard(|| {
-        let (environment, descriptor) = (
-            given(environment, "environment")?,
-            given(descriptor, "descriptor")?,
-        );
-        let (variables, socket) = prepared(node, rank)?;
+        let environment = non_null(environment, "environment")?;
+        let descriptor = non_null(descriptor, "descriptor")?;
+        let (variables, socket) = non_null(node, "node")?.prepared(rank)?;
         environment.write(variables);
         descriptor.write(socket);
         Ok(())
@@ -185,11 +154,12 @@ pub extern "C" fn rollcall_node_rank_started(
     rank: u32,
     pid: i32,
 ) -> c_int {
-    guard(|| match pid {
-        1.. => given(node, "node")?
-            .node
-            .rank_started(rank, Some(pid), None),
-        _ => Err(invalid(format!("{pid} is not a process id"))),
+    guard(|| {
+        if pid < 1 {
+            return Err(invalid(format!("{pid} is not a process id")));
+        }
+        let node = &non_null(node, "node")?.node;
+        node.rank_started(rank, Some(pid), None)
     })
 }
 
@@ -207,7 +177,7 @@ pub extern "C" fn rollcall_node_rank_exited(
                 "{wait_status} is not the wait status of a process that has ended"
             ))
         })?;
-        given(node, "node")?.node.rank_exited(rank, exit)
+        non_null(node, "node")?.node.rank_exited(rank, exit)
     })
 }
 
@@ -218,17 +188,22 @@ pub extern "C" fn rollcall_node_next_event(
     timeout_ms: c_int,
     event: Option<&mut MaybeUninit<*mut EventRecord>>,
 ) -> c_int {
-    guard(|| {
-        output(event, "event", || {
-            event::from_node(given(node, "node")?.node.next_event(timeout(timeout_ms))?)
-        })
-    })
+    let next = || {
+        let next = non_null(node, "node")?
+            .node
+            .next_event(timeout(timeout_ms))?;
+        Ok(event::from_node(event::or_timeout(next)?))
+    };
+    guard(|| output(event, "event", next))
 }
 
 /// Makes a waiting rollcall_node_next_event return, or else the next one.
 #[unsafe(no_mangle)]
 pub extern "C" fn rollcall_node_wake(node: Option<&NodeHandle>) -> c_int {
-    guard(|| given(node, "node").map(|handle| handle.node.wake()))
+    guard(|| {
+        non_null(node, "node")?.node.wake();
+        Ok(())
+    })
 }
 
 /// A descriptor to poll, as rollcall_hub_descriptor gives for a hub.
@@ -237,14 +212,14 @@ pub extern "C" fn rollcall_node_descriptor(
     node: Option<&NodeHandle>,
     descriptor: Option<&mut MaybeUninit<c_int>>,
 ) -> c_int {
-    guard(|| pointer::descriptor(descriptor, given(node, "node")?.node.descriptor()))
+    guard(|| pointer::descriptor(descriptor, non_null(node, "node")?.node.descriptor()))
 }
 
-/// Counts any remaining ranks as exited, takes leave of the hub and removes the job's files. It blocks
+/// Counts any remaining ranks as exited, leaves the hub and removes the job's files. It blocks
 /// for 5 seconds at most. No other thread may be waiting on the node.
 #[unsafe(no_mangle)]
 pub extern "C" fn rollcall_node_finish(node: Option<&NodeHandle>) -> c_int {
-    guard(|| given(node, "node")?.node.finish())
+    guard(|| non_null(node, "node")?.node.finish())
 }
 
 /// Finishes a node, if that has not been done, and frees it. It kills no process.

@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::config::ConfigHandle;
 use super::error::{free, guard};
-use super::pointer::{self, Backed, array, given, output, text, timeout};
+use super::pointer::{self, Backed, array, non_null, output, text, timeout};
 use crate::error::{Result, invalid};
 use crate::limits;
 use crate::{Path, Peer};
@@ -30,21 +30,22 @@ pub struct MessageRecord {
 
 type Message = Backed<MessageRecord, Bytes>;
 
-fn give(rank: u32, tag: u32, data: Bytes) -> *mut MessageRecord {
-    Message {
-        record: MessageRecord {
-            data: data.as_ptr().cast(),
-            length: data.len(),
-            rank,
-            tag,
-        },
+fn new_message(rank: u32, tag: u32, data: Bytes) -> *mut MessageRecord {
+    let record = MessageRecord {
+        data: data.as_ptr().cast(),
+        length: data.len(),
+        rank,
+        tag,
+    };
+    let message = Message {
+        record,
         backing: data,
-    }
-    .give()
+    };
+    message.into_raw()
 }
 
 fn peer_of(handle: Option<&PeerHandle>) -> Result<&Peer> {
-    given(handle, "peer").map(|handle| &handle.0)
+    non_null(handle, "peer").map(|handle| &handle.0)
 }
 
 /// Joins a job whose layout has one node for each rank, with rank r on node r. It blocks until the hub
@@ -56,31 +57,27 @@ pub unsafe extern "C" fn rollcall_peer_join(
     rank: u32,
     peer: Option<&mut MaybeUninit<Box<PeerHandle>>>,
 ) -> c_int {
-    // SAFETY: the contact is a C string.
     let join = || {
-        Peer::join(
-            &given(config, "config")?.0,
-            unsafe { text(contact, "contact") }?,
-            rank,
-        )
+        let config = &non_null(config, "config")?.0;
+        // SAFETY: the contact is a C string.
+        let contact = unsafe { text(contact, "contact") }?;
+        Ok(Box::new(PeerHandle(Peer::join(config, contact, rank)?)))
     };
-    guard(|| output(peer, "peer", || Ok(Box::new(PeerHandle(join()?)))))
+    guard(|| output(peer, "peer", join))
 }
 
-/// Joins the job that started this process: by ROLLCALL_CONTACT and ROLLCALL_RANK, or else over PMI_FD,
+/// Joins the job that started this process: by ROLLCALL_CONTACT and ROLLCALL_RANK, or else over PMI,
 /// as under `rollcall run`, srun and Hydra. With neither, it makes a job of one. It blocks.
 #[unsafe(no_mangle)]
 pub extern "C" fn rollcall_peer_join_from_environment(
     config: Option<&ConfigHandle>,
     peer: Option<&mut MaybeUninit<Box<PeerHandle>>>,
 ) -> c_int {
-    guard(|| {
-        output(peer, "peer", || {
-            Ok(Box::new(PeerHandle(Peer::join_from_environment(
-                &given(config, "config")?.0,
-            )?)))
-        })
-    })
+    let join = || {
+        let config = &non_null(config, "config")?.0;
+        Ok(Box::new(PeerHandle(Peer::join_from_environment(config)?)))
+    };
+    guard(|| output(peer, "peer", join))
 }
 
 /// This peer's rank.
@@ -135,12 +132,13 @@ pub unsafe extern "C" fn rollcall_peer_put(
     value: *const c_void,
     length: usize,
 ) -> c_int {
-    // SAFETY: the key is a C string, and the value has that length.
-    guard(|| unsafe {
-        peer_of(peer)?.put(
-            pointer::bytes(key, "key")?,
-            array(value.cast(), length, limits::VALUE, "value")?,
-        )
+    guard(|| {
+        let peer = peer_of(peer)?;
+        // SAFETY: the key is a C string.
+        let key = unsafe { pointer::bytes(key, "key") }?;
+        // SAFETY: the value has that length.
+        let value = unsafe { array(value.cast(), length, limits::VALUE, "value") }?;
+        peer.put(key, value)
     })
 }
 
@@ -166,15 +164,17 @@ pub unsafe extern "C" fn rollcall_peer_get(
     timeout_ms: c_int,
     value: Option<&mut MaybeUninit<*mut MessageRecord>>,
 ) -> c_int {
-    // SAFETY: the key is a C string.
     let get = || {
-        peer_of(peer)?.get(
+        let peer = peer_of(peer)?;
+        // SAFETY: the key is a C string.
+        let key = unsafe { pointer::bytes(key, "key") }?;
+        Ok(new_message(
             rank,
-            unsafe { pointer::bytes(key, "key") }?,
-            timeout(timeout_ms),
-        )
+            0,
+            peer.get(rank, key, timeout(timeout_ms))?,
+        ))
     };
-    guard(|| output(value, "value", || Ok(give(rank, 0, get()?))))
+    guard(|| output(value, "value", get))
 }
 
 /// Sends up to 256 MiB to a rank. Messages from one rank to another arrive once, and in order. It waits
@@ -203,9 +203,8 @@ pub extern "C" fn rollcall_peer_receive(
     message: Option<&mut MaybeUninit<*mut MessageRecord>>,
 ) -> c_int {
     let receive = || {
-        peer_of(peer)?
-            .receive(timeout(timeout_ms))
-            .map(|letter| give(letter.from, letter.tag, letter.data))
+        let received = peer_of(peer)?.receive(timeout(timeout_ms))?;
+        Ok(new_message(received.from, received.tag, received.data))
     };
     guard(|| output(message, "message", receive))
 }
@@ -247,5 +246,5 @@ pub extern "C" fn rollcall_peer_free(peer: Option<Box<PeerHandle>>) {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rollcall_message_free(message: *mut MessageRecord) {
     // SAFETY: the message is one of ours.
-    free(unsafe { Message::take(message) });
+    free(unsafe { Message::from_raw(message) });
 }

@@ -3,6 +3,7 @@
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::ptr::NonNull;
 use std::time::Duration;
 
 use crate::error::{Result, invalid};
@@ -17,7 +18,7 @@ pub(super) fn timeout(milliseconds: c_int) -> Option<Duration> {
 }
 
 /// Refuses NULL.
-pub(super) fn given<T>(argument: Option<T>, name: &str) -> Result<T> {
+pub(super) fn non_null<T>(argument: Option<T>, name: &str) -> Result<T> {
     argument.ok_or_else(|| invalid(format!("{name} is NULL")))
 }
 
@@ -27,7 +28,7 @@ pub(super) fn output<T>(
     name: &str,
     make: impl FnOnce() -> Result<T>,
 ) -> Result<()> {
-    let place = given(place, name)?;
+    let place = non_null(place, name)?;
     place.write(make()?);
     Ok(())
 }
@@ -42,11 +43,9 @@ pub(super) fn descriptor(
 
 /// `pointer` is NULL or a C string.
 pub(super) unsafe fn bytes<'a>(pointer: *const c_char, name: &str) -> Result<&'a [u8]> {
+    let pointer = non_null(NonNull::new(pointer.cast_mut()), name)?;
     // SAFETY: the caller's promise.
-    given(
-        (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) }.to_bytes()),
-        name,
-    )
+    Ok(unsafe { CStr::from_ptr(pointer.as_ptr()) }.to_bytes())
 }
 
 /// `pointer` is NULL or a C string.
@@ -64,31 +63,37 @@ pub(super) unsafe fn array<'a, T>(
     name: &str,
 ) -> Result<&'a [T]> {
     limits::check(name, length, limit)?;
-    match length {
-        0 => Ok(&[]),
-        // SAFETY: the caller's promise.
-        _ => given(
-            (!pointer.is_null()).then(|| unsafe { std::slice::from_raw_parts(pointer, length) }),
-            name,
-        ),
+    if length == 0 {
+        return Ok(&[]);
     }
+    let pointer = non_null(NonNull::new(pointer.cast_mut()), name)?;
+    // SAFETY: the caller's promise.
+    Ok(unsafe { std::slice::from_raw_parts(pointer.as_ptr(), length) })
 }
 
 /// `pointer` is NULL, or leads to C strings up to a NULL.
-pub(super) unsafe fn strings<'a>(pointer: *const *mut c_char) -> impl Iterator<Item = &'a [u8]> {
+pub(super) unsafe fn strings<'a>(
+    mut pointer: *const *mut c_char,
+) -> impl Iterator<Item = &'a CStr> {
+    let mut strings = Vec::new();
     // SAFETY: the caller's promise; nothing is read beyond the NULL.
-    (0..).map_while(move |index| {
-        (!pointer.is_null()).then(|| unsafe { bytes(*pointer.add(index), "") }.ok())?
-    })
+    unsafe {
+        while !pointer.is_null() && !(*pointer).is_null() {
+            strings.push(CStr::from_ptr(*pointer));
+            pointer = pointer.add(1);
+        }
+    }
+    strings.into_iter()
 }
 
 /// A C string cannot hold a zero byte, so one becomes a space.
 pub(super) fn c_string(bytes: impl Into<Vec<u8>>) -> CString {
     let mut bytes = bytes.into();
-    bytes
-        .iter_mut()
-        .filter(|byte| **byte == 0)
-        .for_each(|byte| *byte = b' ');
+    for byte in &mut bytes {
+        if *byte == 0 {
+            *byte = b' ';
+        }
+    }
     CString::new(bytes).unwrap_or_default()
 }
 
@@ -130,19 +135,21 @@ pub(super) struct Backed<Record, Backing> {
 }
 
 impl<Record, Backing> Backed<Record, Backing> {
-    pub(super) fn give(self) -> *mut Record {
+    /// Hands it to C, which sees only the record.
+    pub(super) fn into_raw(self) -> *mut Record {
         Box::into_raw(Box::new(self)).cast()
     }
 
-    /// `record` is NULL, or came from [`Self::give`] and is not in use elsewhere.
+    /// `record` is NULL, or came from [`Self::into_raw`] and is not in use elsewhere.
     pub(super) unsafe fn borrow<'a>(record: *mut Record) -> Option<&'a mut Self> {
         // SAFETY: the record is the first field of a `Self`.
         unsafe { record.cast::<Self>().as_mut() }
     }
 
-    /// `record` is NULL, or came from [`Self::give`] and is not used again.
-    pub(super) unsafe fn take(record: *mut Record) -> Option<Box<Self>> {
+    /// `record` is NULL, or came from [`Self::into_raw`] and is not used again.
+    pub(super) unsafe fn from_raw(record: *mut Record) -> Option<Box<Self>> {
+        let record = NonNull::new(record)?;
         // SAFETY: the record is the first field of a boxed `Self`.
-        (!record.is_null()).then(|| unsafe { Box::from_raw(record.cast()) })
+        Some(unsafe { Box::from_raw(record.as_ptr().cast()) })
     }
 }
