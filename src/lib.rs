@@ -60,6 +60,8 @@ pub use job::world::Namespace;
 pub use job::{CommandLine, Exit, Rank};
 pub use link::Route;
 pub use node::{Message, NodeEvent};
+#[doc(hidden)]
+pub use runtime::Rendezvous;
 pub use runtime::{Config, Hub, Node, Peer, PmiClient, RankEnvironment, machine, process};
 pub use settings::{OnFailure, Path, SETTINGS, Setting, Settings};
 pub use topology::Topology;

@@ -5,6 +5,7 @@ use std::io::Write;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
+use std::{env, fs};
 
 use super::{Config, Hub, PmiClient};
 use crate::error::{ErrorKind, Result};
@@ -13,101 +14,179 @@ use crate::job::hostlist::HostList;
 use crate::job::layout::Layout;
 use crate::transport::system;
 
+/// How long rank 0 keeps the hub for the others when its own peer has failed.
+const FAILURE_GRACE: Duration = Duration::from_secs(1);
+
+/// The ranks of a launcher's job, which can start hubs of their own. Every rank makes every call.
+pub struct Rendezvous {
+    launcher: PmiClient,
+    /// Each rank's host. Empty but on rank 0, so that the others' cost does not grow with the job.
+    hosts: Vec<String>,
+    is_one_machine: bool,
+    hubs_started: u32,
+}
+
+impl Rendezvous {
+    /// Waits for every rank, and lets rank 0 learn where they run.
+    pub fn new(launcher: PmiClient) -> Result<Self> {
+        let key = |rank| format!("rollcall-host-{rank}");
+        let own_machine = machine_id();
+        launcher.put(
+            &key(launcher.rank),
+            format!("{}/{own_machine}", host_name()),
+        )?;
+        launcher.barrier()?;
+        let mut hosts = Vec::new();
+        let mut is_one_machine = launcher.rank == 0;
+        if launcher.rank == 0 {
+            for rank in 0..launcher.size {
+                let value = launcher.get(&key(rank))?;
+                let (host, machine) = value.rsplit_once('/').unwrap_or((&value, ""));
+                is_one_machine &= machine == own_machine;
+                hosts.push(host.into());
+            }
+        }
+        Ok(Self {
+            launcher,
+            hosts,
+            is_one_machine,
+            hubs_started: 0,
+        })
+    }
+
+    /// The connection to the launcher.
+    pub fn launcher(&self) -> &PmiClient {
+        &self.launcher
+    }
+
+    /// On rank 0, the launcher's name for each rank's host. Empty on the others.
+    pub fn hosts(&self) -> &[String] {
+        &self.hosts
+    }
+
+    /// On rank 0, whether all ranks share one real machine, however many nodes the launcher simulates.
+    pub fn is_one_machine(&self) -> bool {
+        self.is_one_machine
+    }
+
+    /// Starts a hub in rank 0, whose peers are to be the ranks `members`, in this order. Gives every
+    /// rank the contact, and rank 0 the hub too. Only rank 0 reads `members`.
+    pub fn start_hub(
+        &mut self,
+        config: &Config,
+        members: impl IntoIterator<Item = u32>,
+    ) -> Result<(String, Option<Hub>)> {
+        self.hubs_started += 1;
+        let key = format!("rollcall-contact-{}", self.hubs_started);
+        let mut hub = None;
+        if self.launcher.rank == 0 {
+            let host = |rank: u32| self.hosts.get(rank as usize).cloned();
+            let hosts: Vec<_> = members.into_iter().filter_map(host).collect();
+            let started = new_hub(config, &hosts, self.is_one_machine)?;
+            self.launcher.put(&key, started.contact())?;
+            hub = Some(started);
+        }
+        self.launcher.barrier()?;
+        Ok((self.launcher.get(&key)?, hub))
+    }
+}
+
+/// The launcher's name for this node, which its own messages use.
+fn host_name() -> String {
+    let host = env::var_os("PMIX_HOSTNAME").or_else(|| nix::unistd::gethostname().ok());
+    let host = host.unwrap_or_default().to_string_lossy().into_owned();
+    if HostList::default().push(&host).is_ok() {
+        host
+    } else {
+        "localhost".into()
+    }
+}
+
+/// Equal for processes that reach each other over loopback. A host name alone would not tell apart
+/// containers that were all given the same one.
+fn machine_id() -> String {
+    let host = nix::unistd::gethostname().unwrap_or_default();
+    let boot = fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let network = fs::read_link("/proc/thread-self/ns/net").unwrap_or_default();
+    let network = network.as_os_str().as_encoded_bytes();
+    hex::encode([host.as_encoded_bytes(), &boot, network].concat())
+}
+
+/// A hub with one node for each of `hosts`. If it listens only on loopback, so do its peers.
+fn new_hub(config: &Config, hosts: &[String], is_one_machine: bool) -> Result<Hub> {
+    let mut config = config.clone();
+    if is_one_machine {
+        config.set("interfaces", "127.0.0.1")?;
+    }
+    let launch = Launch {
+        name: "peers".into(),
+        layout: Layout::blocks(HostList::parse(&hosts.join(","))?, hosts.len() as u32)?,
+        universe: 0,
+    };
+    Hub::new(&config, launch)
+}
+
+/// What a peer that joined from its environment holds besides its node.
 pub struct Bootstrap {
-    launcher: Option<PmiClient>,
-    /// On rank 0: the hub, and the thread that prints for it.
+    /// `None` in a job of one that no launcher started.
+    rendezvous: Option<Rendezvous>,
+    /// On rank 0: the hub, and the thread that runs it and prints its messages.
     hub: Mutex<Option<(Arc<Hub>, JoinHandle<()>)>>,
 }
 
 impl Bootstrap {
     /// Returns the contact and our rank too.
     pub fn new(config: &Config) -> Result<(Self, String, u32)> {
-        // The launcher's name for this node is the one that its own messages use.
-        let host = std::env::var_os("PMIX_HOSTNAME").or_else(|| nix::unistd::gethostname().ok());
-        let host = host.unwrap_or_default().to_string_lossy().into_owned();
-        let host = if HostList::default().push(&host).is_ok() {
-            host
-        } else {
-            "localhost".into()
-        };
-        let mut this = Self {
-            launcher: None,
-            hub: Mutex::default(),
-        };
+        let mut config = config.clone();
+        // The thread that prints for the hub always waits on it, so it needs no other.
+        config.set("thread", "no")?;
         let Some(launcher) = PmiClient::open()? else {
-            if let Some(variable) = ["PMIX_RANK", "PMI_RANK"]
-                .into_iter()
-                .find(|name| std::env::var_os(name).is_some())
-            {
-                return Err(ErrorKind::Unsupported.because(format!(
-                    "the launcher sets {variable} but neither PMI_FD nor PMI_PORT; use rollcall run, srun --mpi=pmix_rollcall or Hydra"
-                )));
-            }
-            let contact = this.start_hub(config, &[host])?;
-            return Ok((this, contact, 0));
+            refuse_other_launchers()?;
+            let hub = new_hub(&config, &[host_name()], true)?;
+            let contact = hub.contact().to_owned();
+            return Ok((Self::serving(None, Some(hub))?, contact, 0));
         };
-        let (rank, host_key) = (launcher.rank, |rank| format!("rollcall-host-{rank}"));
-        launcher.put(&host_key(rank), &host)?;
-        launcher.barrier()?;
-        if rank == 0 {
-            let hosts: Vec<_> = (0..launcher.size)
-                .map(|rank| launcher.get(&host_key(rank)))
-                .collect::<Result<_>>()?;
-            launcher.put("rollcall-contact", this.start_hub(config, &hosts)?)?;
+        let (rank, size) = (launcher.rank, launcher.size);
+        let mut rendezvous = Rendezvous::new(launcher)?;
+        let (contact, hub) = rendezvous.start_hub(&config, 0..size)?;
+        Ok((Self::serving(Some(rendezvous), hub)?, contact, rank))
+    }
+
+    fn serving(rendezvous: Option<Rendezvous>, hub: Option<Hub>) -> Result<Self> {
+        let mut served = None;
+        if let Some(hub) = hub {
+            let hub = Arc::new(hub);
+            let printed = hub.clone();
+            let printer = system::spawn("rollcall-hub", move || print_events(&printed))?;
+            served = Some((hub, printer));
         }
-        launcher.barrier()?;
-        let contact = launcher.get("rollcall-contact")?;
-        this.launcher = Some(launcher);
-        Ok((this, contact, rank))
+        Ok(Self {
+            rendezvous,
+            hub: Mutex::new(served),
+        })
     }
 
-    /// Has the launcher end the job. Returns whether there is one, and it was told.
+    /// Has the launcher end the job. Returns whether there is one, and it got the request.
     pub fn abort(&self, status: i32, message: &str) -> bool {
-        self.launcher
-            .as_ref()
-            .is_some_and(|launcher| launcher.abort(status, message).is_ok())
+        match &self.rendezvous {
+            Some(rendezvous) => rendezvous.launcher.abort(status, message).is_ok(),
+            None => false,
+        }
     }
 
-    /// Tells the launcher that we are done. If all is well, rank 0 first waits for the others.
+    /// Stops the hub. If all is well, rank 0 first waits for the others, and the launcher learns that
+    /// this rank is done.
     pub fn finish(&self, all_is_well: bool) {
-        if let Some((hub, printer)) = self
-            .hub
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .take()
-        {
+        let mut served = self.hub.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((hub, printer)) = served.take() {
             if !all_is_well {
-                hub.finish(Duration::from_secs(1));
+                hub.finish(FAILURE_GRACE);
             }
             let _ = printer.join();
         }
-        self.launcher
-            .as_ref()
-            .filter(|_| all_is_well)
-            .map(PmiClient::finalize);
-    }
-
-    fn start_hub(&mut self, config: &Config, hosts: &[String]) -> Result<String> {
-        let mut config = config.clone();
-        config.set("thread", "no")?;
-        if hosts.iter().all(|host| *host == hosts[0]) {
-            config.set("interfaces", "127.0.0.1")?;
+        if all_is_well && let Some(rendezvous) = &self.rendezvous {
+            let _ = rendezvous.launcher.finalize();
         }
-        let layout = Layout::blocks(HostList::parse(&hosts.join(","))?, hosts.len() as u32)?;
-        let hub = Arc::new(Hub::new(
-            &config,
-            Launch {
-                name: "peers".into(),
-                layout,
-                universe: 0,
-            },
-        )?);
-        let (contact, printed) = (hub.contact().to_owned(), hub.clone());
-        self.hub = Mutex::new(Some((
-            hub,
-            system::spawn("rollcall-hub", move || print_events(&printed))?,
-        )));
-        Ok(contact)
     }
 }
 
@@ -117,15 +196,30 @@ impl Drop for Bootstrap {
     }
 }
 
+/// Under a launcher that offers no PMI-1, each rank would take itself for a job of one.
+fn refuse_other_launchers() -> Result<()> {
+    for variable in ["PMIX_RANK", "PMI_RANK"] {
+        if env::var_os(variable).is_some() {
+            return Err(ErrorKind::Unsupported.because(format!(
+                "the launcher sets {variable} but no PMI_FD or PMI_PORT; use rollcall run, srun --mpi=pmix_rollcall or Hydra"
+            )));
+        }
+    }
+    Ok(())
+}
+
 fn print_events(hub: &Hub) {
+    let print = |text: &[u8]| {
+        let _ = std::io::stderr().write_all(text);
+    };
     loop {
-        let _ = match hub.next_event(None) {
+        match hub.next_event(None) {
             Ok(Some(HubEvent::Message(message) | HubEvent::End { message, .. })) => {
-                std::io::stderr().write_all(format!("rollcall: {message}\n").as_bytes())
+                print(format!("rollcall: {message}\n").as_bytes());
             }
-            Ok(Some(HubEvent::Output { text, .. })) => std::io::stderr().write_all(&text),
+            Ok(Some(HubEvent::Output { text, .. })) => print(&text),
             Ok(Some(HubEvent::Finished)) | Err(_) => return,
-            Ok(_) => Ok(()),
-        };
+            Ok(_) => {}
+        }
     }
 }

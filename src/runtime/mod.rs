@@ -15,6 +15,7 @@ mod server;
 mod socket_owner;
 mod timer;
 
+pub use self::bootstrap::Rendezvous;
 pub use self::config::Config;
 pub use self::hub::Hub;
 pub use self::node::{Node, RankEnvironment};

@@ -6,8 +6,7 @@ use std::fmt::Write;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use rollcall::Path;
-use rollcall::{Config, Peer};
+use rollcall::{Config, Path, Peer, PmiClient};
 use serde::Serialize;
 
 use crate::console::{self, Stream};
@@ -15,7 +14,7 @@ use crate::exchange::Exchange;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The paths to measure.
+    /// What to measure: TCP or UCX between the nodes, or relaying through rank 0.
     #[arg(long, value_delimiter = ',', default_value = "tcp,ucx,relay", value_parser = ["tcp", "ucx", "relay"], ignore_case = true)]
     paths: Vec<String>,
     /// The sizes of messages, in bytes.
@@ -29,30 +28,34 @@ pub struct Options {
     json: bool,
 }
 
-/// What each rank contributes to a fence. Nothing makes it a barrier.
+const USAGE: &str = "bench needs two ranks or more: start it with `srun --mpi=pmix_rollcall -N2` or `rollcall run -n 2`";
+/// The bytes that each rank contributes to a fence. With none, it is a barrier.
 const FENCE_SIZES: [usize; 3] = [0, 256, 16 << 10];
-/// How long a link may take to settle on its path.
-const SETTLING: Duration = Duration::from_secs(3);
+/// How long a link may take to move to the path that is to be measured.
+const PATH_TIMEOUT: Duration = Duration::from_secs(3);
+const MIN_MESSAGES: usize = 3;
+const MIN_FENCES: u32 = 5;
+const MAX_FENCES: u32 = 100_000;
 
-/// Tags of messages: the partner returns it, drops it, or has no more to do.
+/// Tags of messages: the partner returns it, discards it, or has no more to do.
 const ECHO: u32 = 0;
-const DROP: u32 = 1;
+const DISCARD: u32 = 1;
 const DONE: u32 = 2;
 
 #[derive(Default, Serialize)]
-struct Figures {
+struct PathFigures {
     path: String,
     /// The hosts that exchanged the messages.
     between: [String; 2],
     ranks: u32,
     /// Why there are no figures.
     unavailable: Option<String>,
-    messages: Vec<Messages>,
-    fences: Vec<Fences>,
+    messages: Vec<MessageFigures>,
+    fences: Vec<FenceFigures>,
 }
 
 #[derive(Serialize)]
-struct Messages {
+struct MessageFigures {
     bytes: u32,
     /// Half the median round trip.
     latency_us: f64,
@@ -61,7 +64,7 @@ struct Messages {
 }
 
 #[derive(Serialize)]
-struct Fences {
+struct FenceFigures {
     bytes_per_rank: usize,
     median_us: f64,
 }
@@ -69,16 +72,16 @@ struct Fences {
 /// Rank 0 prints. It returns 1 if no path could be measured.
 pub fn bench(options: &Options) -> Result<i32> {
     let config = Config::from_environment()?;
-    const USAGE: &str = "bench needs two ranks or more: start it with `srun --mpi=pmix_rollcall -N2` or `rollcall run -n 2`";
-    let mut exchange = Exchange::open()?
-        .filter(|exchange| exchange.size > 1)
-        .context(USAGE)?;
-    let (rank, hosts) = (exchange.rank, exchange.hosts()?);
-    let figures = options
-        .paths
-        .iter()
-        .map(|path| measure(&mut exchange, &hosts, config.clone(), path, options));
-    let figures = figures.collect::<Result<Vec<_>>>()?;
+    let launcher = PmiClient::open()?.filter(|launcher| launcher.size > 1);
+    let mut exchange = Exchange::new(launcher.context(USAGE)?)?;
+    let rank = exchange.rank;
+    let hosts = exchange.placement()?.hosts;
+    let mut figures = Vec::new();
+    for path in &options.paths {
+        let mut config = config.clone();
+        config.set("transport", path)?;
+        figures.push(measure_path(&mut exchange, &hosts, &config, options)?);
+    }
     exchange.close()?;
     if rank > 0 {
         return Ok(0);
@@ -92,48 +95,43 @@ pub fn bench(options: &Options) -> Result<i32> {
     Ok(figures.iter().all(|path| path.unavailable.is_some()).into())
 }
 
-fn measure(
+fn measure_path(
     exchange: &mut Exchange,
     hosts: &[String],
-    mut config: Config,
-    path: &str,
+    config: &Config,
     options: &Options,
-) -> Result<Figures> {
-    config.set("transport", path)?;
+) -> Result<PathFigures> {
     let path = config.settings().transport;
     let partner = hosts.iter().position(|host| *host != hosts[0]).unwrap_or(1);
-    let between = [hosts[0].clone(), hosts[partner].clone()];
-    let mut figures = Figures {
+    let mut figures = PathFigures {
         path: path.to_string(),
-        between,
+        between: [hosts[0].clone(), hosts[partner].clone()],
         ranks: exchange.size,
-        ..Figures::default()
+        ..PathFigures::default()
     };
     let partner = partner as u32;
 
-    let circle = exchange.form_circle(&config, &Vec::from_iter(0..exchange.size), hosts)?;
-    let peer = circle.peer.as_ref().context("every rank is a member")?;
+    let all_ranks: Vec<_> = (0..exchange.size).collect();
+    let group = exchange.join_peers(config, &all_ranks)?;
+    let peer = group.peer.as_ref().context("every rank is a member")?;
     exchange.barrier()?;
     if peer.rank() == 0 {
-        figures.unavailable = settle(peer, partner, path)?;
-        for bytes in options
-            .sizes
-            .iter()
-            .filter(|_| figures.unavailable.is_none())
-        {
-            figures
-                .messages
-                .push(messages(peer, partner, *bytes, options.time)?);
+        figures.unavailable = await_path(peer, partner, path)?;
+        if figures.unavailable.is_none() {
+            for bytes in &options.sizes {
+                let measured = measure_messages(peer, partner, *bytes, options.time)?;
+                figures.messages.push(measured);
+            }
         }
         peer.send(partner, DONE, &[], None)?;
     } else if peer.rank() == partner {
-        answer(peer)?;
+        answer_messages(peer)?;
     }
-    if exchange.decide(&figures.unavailable.is_none(), |all| Ok(all[0]))? {
-        figures.fences = FENCE_SIZES
-            .into_iter()
-            .map(|bytes| fences(exchange, peer, bytes, options.time))
-            .collect::<Result<_>>()?;
+    if exchange.broadcast(&figures.unavailable.is_none())? {
+        for bytes in FENCE_SIZES {
+            let measured = measure_fences(exchange, peer, bytes, options.time)?;
+            figures.fences.push(measured);
+        }
     }
     peer.leave()?;
     exchange.barrier()?;
@@ -149,11 +147,11 @@ fn round_trip(peer: &Peer, partner: u32, message: &[u8]) -> Result<()> {
     Ok(())
 }
 
-fn answer(peer: &Peer) -> Result<()> {
+fn answer_messages(peer: &Peer) -> Result<()> {
     loop {
-        let letter = peer.receive(None)?;
-        match letter.tag {
-            ECHO => peer.send(letter.from, ECHO, &letter.data, None)?,
+        let message = peer.receive(None)?;
+        match message.tag {
+            ECHO => peer.send(message.from, ECHO, &message.data, None)?,
             DONE => return Ok(()),
             _ => {}
         }
@@ -161,22 +159,21 @@ fn answer(peer: &Peer) -> Result<()> {
 }
 
 /// Waits for the link to take the path, or says why it does not. A fallback's figures would mislead.
-fn settle(peer: &Peer, partner: u32, path: Path) -> Result<Option<String>> {
+fn await_path(peer: &Peer, partner: u32, path: Path) -> Result<Option<String>> {
     let began = Instant::now();
-    loop {
+    while began.elapsed() < PATH_TIMEOUT {
         round_trip(peer, partner, &[])?;
-        let route = peer.route(partner);
-        if route.path == Some(path) {
+        if peer.route(partner).path == Some(path) {
             return Ok(None);
         }
-        if began.elapsed() > SETTLING {
-            let failures = route
-                .attempts
-                .into_iter()
-                .filter_map(|(what, failure)| Some(format!("{what}: {}; ", failure?)));
-            return Ok(Some(failures.collect::<String>() + "see rollcall doctor"));
+    }
+    let mut reason = String::new();
+    for (address, failure) in peer.route(partner).attempts {
+        if let Some(failure) = failure {
+            write!(reason, "{address}: {failure}; ")?;
         }
     }
+    Ok(Some(reason + "see rollcall doctor"))
 }
 
 fn median_us(mut times: Vec<Duration>) -> f64 {
@@ -184,103 +181,90 @@ fn median_us(mut times: Vec<Duration>) -> f64 {
     times[times.len() / 2].as_secs_f64() * 1e6
 }
 
-fn timed(work: impl FnOnce() -> Result<()>) -> Result<Duration> {
-    let began = Instant::now();
-    work().map(|()| began.elapsed())
-}
-
-fn messages(peer: &Peer, partner: u32, bytes: u32, time: Duration) -> Result<Messages> {
+fn measure_messages(
+    peer: &Peer,
+    partner: u32,
+    bytes: u32,
+    time: Duration,
+) -> Result<MessageFigures> {
     let message = vec![0xa5; bytes as usize];
     round_trip(peer, partner, &message)?;
-    let (began, mut trips) = (Instant::now(), Vec::new());
-    while trips.len() < 3 || began.elapsed() < time {
-        trips.push(timed(|| round_trip(peer, partner, &message))?);
+
+    let began = Instant::now();
+    let mut trips = Vec::new();
+    while trips.len() < MIN_MESSAGES || began.elapsed() < time {
+        let trip_began = Instant::now();
+        round_trip(peer, partner, &message)?;
+        trips.push(trip_began.elapsed());
     }
-    let (began, mut sent) = (Instant::now(), 0.0);
-    while sent < 3.0 || began.elapsed() < time {
-        peer.send(partner, DROP, &message, None)?;
-        sent += 1.0;
+
+    let began = Instant::now();
+    let mut sent = 0;
+    while sent < MIN_MESSAGES || began.elapsed() < time {
+        peer.send(partner, DISCARD, &message, None)?;
+        sent += 1;
     }
+    // Messages keep their order, so the answer to this one means that all have arrived.
     round_trip(peer, partner, &[])?;
-    let bandwidth_mb_per_s = sent * f64::from(bytes) / 1e6 / began.elapsed().as_secs_f64();
-    Ok(Messages {
+    let seconds = began.elapsed().as_secs_f64();
+    Ok(MessageFigures {
         bytes,
         latency_us: median_us(trips) / 2.0,
-        bandwidth_mb_per_s,
+        bandwidth_mb_per_s: sent as f64 * f64::from(bytes) / 1e6 / seconds,
     })
 }
 
-fn fences(
+fn measure_fences(
     exchange: &mut Exchange,
     peer: &Peer,
     bytes_per_rank: usize,
     time: Duration,
-) -> Result<Fences> {
-    let round = |number: u32| {
-        // A value that has not changed need not travel.
-        let value = vec![number as u8; bytes_per_rank];
-        timed(|| {
-            if bytes_per_rank > 0 {
-                peer.put(b"card", &value)?;
-            }
-            Ok(peer.fence(bytes_per_rank > 0, None)?)
-        })
-    };
-    round(0)?;
-    // Every rank must make the same number of rounds, so rank 0's clock decides.
-    let rounds = time.div_duration_f64(round(1)?).clamp(5.0, 100_000.0) as u32;
-    let rounds = exchange.decide(&rounds, |all| Ok(all[0]))?;
-    Ok(Fences {
+) -> Result<FenceFigures> {
+    // The first fence opens the links, and the second shows how many will fit in the time.
+    time_fence(peer, bytes_per_rank, 0)?;
+    let fitting = time.div_duration_f64(time_fence(peer, bytes_per_rank, 1)?) as u32;
+    // Every rank must make the same number, so rank 0's clock decides.
+    let rounds = exchange.broadcast(&fitting.clamp(MIN_FENCES, MAX_FENCES))?;
+    let mut times = Vec::new();
+    for round in 2..2 + rounds {
+        times.push(time_fence(peer, bytes_per_rank, round)?);
+    }
+    Ok(FenceFigures {
         bytes_per_rank,
-        median_us: median_us((2..2 + rounds).map(round).collect::<Result<_>>()?),
+        median_us: median_us(times),
     })
 }
 
-fn render(figures: &[Figures]) -> Result<String> {
+fn time_fence(peer: &Peer, bytes: usize, round: u32) -> Result<Duration> {
+    // It differs each round, because a value that has not changed need not travel.
+    let value = vec![round as u8; bytes];
+    let began = Instant::now();
+    if bytes > 0 {
+        peer.put(b"data", &value)?;
+    }
+    peer.fence(bytes > 0, None)?;
+    Ok(began.elapsed())
+}
+
+fn render(all_figures: &[PathFigures]) -> Result<String> {
     let mut text = String::new();
-    for Figures {
-        path,
-        between: [one, other],
-        ranks,
-        unavailable,
-        messages,
-        fences,
-    } in figures
-    {
-        if let Some(reason) = unavailable {
-            writeln!(
-                text,
-                "{path} is not available between {one} and {other}: {reason}\n"
-            )?;
+    for figures in all_figures {
+        let path = &figures.path;
+        let hosts = figures.between.join(" and ");
+        if let Some(reason) = &figures.unavailable {
+            writeln!(text, "{path} is not available between {hosts}: {reason}\n")?;
             continue;
         }
-        writeln!(
-            text,
-            "{path}, between {one} and {other}\n{:>12} {:>14} {:>14}",
-            "bytes", "latency, us", "stream, MB/s"
-        )?;
-        for Messages {
-            bytes,
-            latency_us,
-            bandwidth_mb_per_s,
-        } in messages
-        {
-            writeln!(
-                text,
-                "{bytes:12} {latency_us:14.1} {bandwidth_mb_per_s:14.1}"
-            )?;
+        writeln!(text, "{path}, between {hosts}")?;
+        writeln!(text, "       bytes    latency, us   stream, MB/s")?;
+        for row in &figures.messages {
+            let (latency, bandwidth) = (row.latency_us, row.bandwidth_mb_per_s);
+            writeln!(text, "{:12} {latency:14.1} {bandwidth:14.1}", row.bytes)?;
         }
-        writeln!(
-            text,
-            "{path}, fences of {ranks} ranks\n{:>12} {:>14}",
-            "bytes a rank", "median, us"
-        )?;
-        for Fences {
-            bytes_per_rank,
-            median_us,
-        } in fences
-        {
-            writeln!(text, "{bytes_per_rank:12} {median_us:14.1}")?;
+        writeln!(text, "{path}, fences of {} ranks", figures.ranks)?;
+        writeln!(text, "bytes a rank     median, us")?;
+        for row in &figures.fences {
+            writeln!(text, "{:12} {:14.1}", row.bytes_per_rank, row.median_us)?;
         }
         text.push('\n');
     }

@@ -1,138 +1,143 @@
 //! How the ranks of `doctor` and `bench` talk before they trust the network: through their launcher's PMI-1,
 //! which works even where no node can reach another.
+//!
+//! Every method of [`Exchange`] is collective: all ranks call it, in the same order.
 
 use anyhow::{Result, ensure};
-use rollcall::{Config, HostList, Hub, Launch, Layout, Peer, PmiClient};
-use serde::Serialize;
+use rollcall::{Config, Hub, Peer, PmiClient, Rendezvous};
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
-/// Every launcher takes a value this long.
-const LONGEST_VALUE: usize = 900;
+/// Every launcher takes a value this long. A longer one is split over several keys.
+const MAX_VALUE_BYTES: usize = 900;
+/// Follows the last piece of a value, which is otherwise hexadecimal.
+const END_OF_VALUE: char = '.';
+/// Somebody is waiting for the result, so a silent node is given up after this many seconds.
+const NODE_TIMEOUT: &str = "10";
 
 pub struct Exchange {
-    launcher: PmiClient,
+    rendezvous: Rendezvous,
     round: u32,
     pub rank: u32,
     pub size: u32,
 }
 
-/// A job of rollcall's own among some of the ranks. The peer leaves before the hub goes.
-pub struct Circle {
+/// Where the ranks run.
+#[derive(Serialize, Deserialize)]
+pub struct Placement {
+    /// The launcher's name for each rank's host.
+    pub hosts: Vec<String>,
+    /// Whether those hosts are all one real machine.
+    pub is_one_machine: bool,
+}
+
+/// A job of rollcall's own among some of the ranks.
+pub struct PeerGroup {
+    /// `None` on a rank that is not a member.
     pub peer: Option<Peer>,
+    /// On rank 0. It comes second so that it is dropped after the peer.
     _hub: Option<Hub>,
 }
 
 impl Exchange {
-    /// `None` if no launcher that speaks PMI started us.
-    pub fn open() -> Result<Option<Self>> {
-        Ok(PmiClient::open()?.map(|launcher| Self {
+    /// Waits for every rank.
+    pub fn new(launcher: PmiClient) -> Result<Self> {
+        Ok(Self {
             round: 0,
             rank: launcher.rank,
             size: launcher.size,
-            launcher,
-        }))
+            rendezvous: Rendezvous::new(launcher)?,
+        })
     }
 
-    /// Every rank calls this. Those that have a value give it, and each gets the values of the ranks that it names.
-    pub fn swap<T: Serialize + DeserializeOwned>(
+    pub fn barrier(&mut self) -> Result<()> {
+        Ok(self.rendezvous.launcher().barrier()?)
+    }
+
+    /// Ranks that have a value give it, and each gets the values of the ranks that it names.
+    pub fn gather<T: Serialize + DeserializeOwned>(
         &mut self,
         own: Option<&T>,
         wanted: impl IntoIterator<Item = u32>,
     ) -> Result<Vec<T>> {
         self.round += 1;
         if let Some(own) = own {
-            let text = hex::encode(postcard::to_stdvec(own)?) + ".";
-            for (part, value) in text.as_bytes().chunks(LONGEST_VALUE).enumerate() {
-                self.launcher.put(&self.key(self.rank, part), value)?;
-            }
+            self.put(own)?;
         }
         self.barrier()?;
-        wanted.into_iter().map(|rank| self.read(rank)).collect()
+        wanted.into_iter().map(|rank| self.get(rank)).collect()
     }
 
-    pub fn barrier(&mut self) -> Result<()> {
-        Ok(self.launcher.barrier()?)
+    /// Gives every rank the value of rank 0.
+    pub fn broadcast<T: Serialize + DeserializeOwned>(&mut self, own: &T) -> Result<T> {
+        let given = (self.rank == 0).then_some(own);
+        Ok(self.gather(given, [0])?.remove(0))
     }
 
-    /// Gives every rank what rank 0 makes of all ranks' values.
-    pub fn decide<T, U>(&mut self, own: &T, decide: impl FnOnce(Vec<T>) -> Result<U>) -> Result<U>
-    where
-        T: Serialize + DeserializeOwned,
-        U: Serialize + DeserializeOwned,
-    {
-        let decides = self.rank == 0;
-        let all = self.swap(Some(own), 0..if decides { self.size } else { 0 })?;
-        let decision = decides.then(|| decide(all)).transpose()?;
-        Ok(self.swap(decision.as_ref(), [0])?.remove(0))
-    }
-
-    /// Every rank's host, by the launcher's name for it.
-    pub fn hosts(&mut self) -> Result<Vec<String>> {
-        self.decide(
-            &std::env::var("PMIX_HOSTNAME").unwrap_or_else(|_| crate::host_name()),
-            Ok,
-        )
-    }
-
-    /// Joins `members` as peers, in this order, round a hub in rank 0. Every rank calls this.
-    pub fn form_circle(
+    /// Gives every rank the answer that `test` finds, on rank 0, from all ranks' values.
+    pub fn agree<T: Serialize + DeserializeOwned>(
         &mut self,
-        config: &Config,
-        members: &[u32],
-        hosts: &[String],
-    ) -> Result<Circle> {
-        let mut config = config.clone();
-        // Whoever is measuring waits for the answer.
-        config.set("timeout", "10")?;
-        // Hub and peers must be served while we wait on the launcher.
-        config.set("thread", "yes")?;
-        let hub = (self.rank == 0).then(|| {
-            let names: Vec<_> = members
-                .iter()
-                .map(|rank| hosts[*rank as usize].as_str())
-                .collect();
-            let layout = Layout::blocks(HostList::parse(&names.join(","))?, members.len() as u32)?;
-            Hub::new(
-                &config,
-                Launch {
-                    name: "circle".into(),
-                    layout,
-                    universe: 0,
-                },
-            )
-        });
-        let hub = hub.transpose()?;
-        let contact: String = self
-            .swap(hub.as_ref().map(|hub| hub.contact().into()).as_ref(), [0])?
-            .remove(0);
-        let place = members.iter().position(|rank| *rank == self.rank);
-        Ok(Circle {
-            peer: place
-                .map(|place| Peer::join(&config, &contact, place as u32))
-                .transpose()?,
-            _hub: hub,
+        own: &T,
+        test: impl FnOnce(&[T]) -> bool,
+    ) -> Result<bool> {
+        let wanted = if self.rank == 0 { self.size } else { 0 };
+        let all = self.gather(Some(own), 0..wanted)?;
+        self.broadcast(&test(&all))
+    }
+
+    pub fn placement(&mut self) -> Result<Placement> {
+        self.broadcast(&Placement {
+            hosts: self.rendezvous.hosts().to_vec(),
+            is_one_machine: self.rendezvous.is_one_machine(),
         })
     }
 
+    /// Joins the ranks `members` as peers, numbered in this order.
+    pub fn join_peers(&mut self, config: &Config, members: &[u32]) -> Result<PeerGroup> {
+        let mut config = config.clone();
+        config.set("timeout", NODE_TIMEOUT)?;
+        // The hub and the peers must be served while we wait on the launcher.
+        config.set("thread", "yes")?;
+        let (contact, hub) = self
+            .rendezvous
+            .start_hub(&config, members.iter().copied())?;
+        let peer = match members.iter().position(|rank| *rank == self.rank) {
+            Some(index) => Some(Peer::join(&config, &contact, index as u32)?),
+            None => None,
+        };
+        Ok(PeerGroup { peer, _hub: hub })
+    }
+
     pub fn close(self) -> Result<()> {
-        Ok(self.launcher.finalize()?)
+        Ok(self.rendezvous.launcher().finalize()?)
     }
 
-    fn key(&self, rank: u32, part: usize) -> String {
-        format!("rollcall-{}-{rank}-{part}", self.round)
+    fn key(&self, rank: u32, piece: usize) -> String {
+        format!("rollcall-{}-{rank}-{piece}", self.round)
     }
 
-    fn read<T: DeserializeOwned>(&mut self, rank: u32) -> Result<T> {
-        let mut text = String::new();
-        while !text.ends_with('.') {
-            let part = self
-                .launcher
-                .get(&self.key(rank, text.len() / LONGEST_VALUE))?;
-            ensure!(!part.is_empty(), "the launcher lost a value of rank {rank}");
-            text += &part;
+    fn put(&self, value: &impl Serialize) -> Result<()> {
+        let mut text = hex::encode(postcard::to_stdvec(value)?);
+        text.push(END_OF_VALUE);
+        for (index, piece) in text.as_bytes().chunks(MAX_VALUE_BYTES).enumerate() {
+            let key = self.key(self.rank, index);
+            self.rendezvous.launcher().put(&key, piece)?;
         }
-        Ok(postcard::from_bytes(&hex::decode(
-            text.trim_end_matches('.'),
-        )?)?)
+        Ok(())
+    }
+
+    fn get<T: DeserializeOwned>(&self, rank: u32) -> Result<T> {
+        let mut text = String::new();
+        while !text.ends_with(END_OF_VALUE) {
+            let key = self.key(rank, text.len() / MAX_VALUE_BYTES);
+            let piece = self.rendezvous.launcher().get(&key)?;
+            ensure!(
+                !piece.is_empty(),
+                "the launcher lost a value of rank {rank}"
+            );
+            text += &piece;
+        }
+        text.pop();
+        Ok(postcard::from_bytes(&hex::decode(text)?)?)
     }
 }

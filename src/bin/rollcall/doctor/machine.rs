@@ -4,10 +4,9 @@ use std::io::Write;
 use std::net::{IpAddr, ToSocketAddrs};
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
-use rollcall::Config;
-use rollcall::{Path, Settings};
+use rollcall::{Config, Path, Settings};
 
-use super::{Finding, Level};
+use super::finding::{Finding, Level};
 
 pub fn check(config: &Config) -> Vec<Finding> {
     let settings = config.settings();
@@ -18,18 +17,14 @@ pub fn check(config: &Config) -> Vec<Finding> {
         .cloned()
         .collect();
     let mut findings = vec![ucx(config), topology(), interfaces(&all, &usable)];
-    findings.extend(
-        usable
-            .iter()
-            .any(|(_, address)| !address.is_loopback())
-            .then(name),
-    );
-    findings.extend(
-        usable
-            .first()
-            .and_then(|(_, address)| ports(settings, *address)),
-    );
-    findings.extend([directory(settings), locked_memory()]);
+    if usable.iter().any(|(_, address)| !address.is_loopback()) {
+        findings.push(host_name());
+    }
+    if let Some((_, address)) = usable.first() {
+        findings.extend(ports(settings, *address));
+    }
+    findings.push(temporary_directory(settings));
+    findings.push(locked_memory());
     findings.push(limit("open files", Resource::RLIMIT_NOFILE, "nofile"));
     findings.push(limit("processes", Resource::RLIMIT_NPROC, "nproc"));
     findings
@@ -38,9 +33,11 @@ pub fn check(config: &Config) -> Vec<Finding> {
 fn ucx(config: &Config) -> Finding {
     match rollcall::machine::ucx(config) {
         Ok(found) => Level::Ok.about("ucx", found),
-        Err(error) if config.settings().transport == Path::Ucx => Level::Failure.about("ucx", error.message).remedy(
-            "install and allow UCX, and check ROLLCALL_UCX_TLS and ROLLCALL_UCX_NET_DEVICES; until then links use TCP",
-        ),
+        Err(error) if config.settings().transport == Path::Ucx => {
+            let remedy = "install and allow UCX, and check ROLLCALL_UCX_TLS and ROLLCALL_UCX_NET_DEVICES; \
+                          until then rollcall uses TCP";
+            Level::Failure.about("ucx", error.message).remedy(remedy)
+        }
         Err(error) => Level::Ok.about("ucx", format!("not in use: {error}")),
     }
 }
@@ -63,61 +60,51 @@ fn topology() -> Finding {
 }
 
 fn interfaces(all: &[(String, IpAddr)], usable: &[(String, IpAddr)]) -> Finding {
-    let describe = |interface: &(String, IpAddr)| {
-        format!(
-            "{} {}{}",
-            interface.0,
-            interface.1,
-            if usable.contains(interface) {
-                ""
-            } else {
-                " (not used)"
-            }
-        )
-    };
-    let list = all.iter().map(describe).collect::<Vec<_>>().join(", ");
-    match usable.is_empty() {
-        false => Level::Ok.about("interfaces", list),
-        true => Level::Failure
-            .about("interfaces", format!("none can be used: {list}"))
-            .remedy("bring an interface up, or name one of these in ROLLCALL_INTERFACES"),
+    let mut list = Vec::new();
+    for interface @ (name, address) in all {
+        if usable.contains(interface) {
+            list.push(format!("{name} {address}"));
+        } else {
+            list.push(format!("{name} {address} (not used)"));
+        }
     }
+    let list = list.join(", ");
+    if usable.is_empty() {
+        return Level::Failure
+            .about("interfaces", format!("none can be used: {list}"))
+            .remedy("bring an interface up, or name one of these in ROLLCALL_INTERFACES");
+    }
+    Level::Ok.about("interfaces", list)
 }
 
-fn name() -> Finding {
-    const REMEDY: &str = "give it the machine's network address in /etc/hosts; rollcall copes, but Slurm and MPI may not";
+fn host_name() -> Finding {
+    const REMEDY: &str = "give the name this machine's network address in /etc/hosts; \
+                          rollcall does not need that, but Slurm and MPI may";
     let name = crate::host_name();
-    match (&*name, 0)
-        .to_socket_addrs()
-        .ok()
-        .and_then(|mut addresses| addresses.next())
-        .map(|address| address.ip())
-    {
-        None => Level::Warning
-            .about("host name", "does not resolve")
-            .remedy(REMEDY),
-        Some(address) if address.is_loopback() => Level::Warning
-            .about(
-                "host name",
-                format!("resolves to the loopback address {address}"),
-            )
-            .remedy(REMEDY),
-        Some(address) => Level::Ok.about("host name", format!("{name} is {address}")),
-    }
+    let resolved = (name.as_str(), 0).to_socket_addrs();
+    let problem = match resolved.ok().and_then(|mut addresses| addresses.next()) {
+        None => "does not resolve".into(),
+        Some(address) if address.ip().is_loopback() => {
+            format!("resolves to the loopback address {}", address.ip())
+        }
+        Some(address) => {
+            return Level::Ok.about("host name", format!("{name} is {}", address.ip()));
+        }
+    };
+    Level::Warning.about("host name", problem).remedy(REMEDY)
 }
 
 fn ports(settings: &Settings, address: IpAddr) -> Option<Finding> {
     let range = settings.ports.clone()?;
     let text = format!("{}-{}", range.start(), range.end());
-    Some(match super::tcp::bind(address, Some(range)).is_some() {
-        true => Level::Ok.about("ports", format!("{text} has a free port")),
-        false => Level::Failure
-            .about("ports", format!("every port of {text} is taken"))
-            .remedy("widen ROLLCALL_PORTS or SrunPortRange"),
-    })
+    if super::tcp::bind(address, Some(range)).is_some() {
+        return Some(Level::Ok.about("ports", format!("{text} has a free port")));
+    }
+    let finding = Level::Failure.about("ports", format!("every port of {text} is taken"));
+    Some(finding.remedy("widen ROLLCALL_PORTS or SrunPortRange"))
 }
 
-fn directory(settings: &Settings) -> Finding {
+fn temporary_directory(settings: &Settings) -> Finding {
     let directory = settings.tmpdir.clone().unwrap_or_else(std::env::temp_dir);
     match tempfile::tempfile_in(&directory).and_then(|mut file| file.write_all(b"x")) {
         Ok(()) => Level::Ok.about("tmpdir", format!("{} is writable", directory.display())),
@@ -137,13 +124,18 @@ fn soft_limit(resource: Resource) -> u64 {
 fn locked_memory() -> Finding {
     let has_adapter = std::fs::read_dir("/sys/class/infiniband")
         .is_ok_and(|mut adapters| adapters.next().is_some());
-    match soft_limit(Resource::RLIMIT_MEMLOCK) {
-        RLIM_INFINITY => Level::Ok.about("memlock", "unlimited"),
-        bytes if has_adapter => Level::Warning
-            .about("memlock", format!("{} kB, but RDMA needs it unlimited", bytes >> 10))
-            .remedy("set memlock to unlimited in /etc/security/limits.conf, and LimitMEMLOCK=infinity for slurmd"),
-        bytes => Level::Ok.about("memlock", format!("{} kB, and no RDMA adapter needs more", bytes >> 10)),
+    let bytes = soft_limit(Resource::RLIMIT_MEMLOCK);
+    if bytes == RLIM_INFINITY {
+        return Level::Ok.about("memlock", "unlimited");
     }
+    let kilobytes = bytes >> 10;
+    if !has_adapter {
+        let text = format!("{kilobytes} kB, which is enough without an RDMA adapter");
+        return Level::Ok.about("memlock", text);
+    }
+    let text = format!("{kilobytes} kB, but RDMA needs it unlimited");
+    let remedy = "set memlock to unlimited in /etc/security/limits.conf, and LimitMEMLOCK=infinity for slurmd";
+    Level::Warning.about("memlock", text).remedy(remedy)
 }
 
 fn limit(subject: &str, resource: Resource, key: &str) -> Finding {

@@ -1,7 +1,10 @@
 //! `rollcall doctor`: why a job would not start, on this machine and between the nodes of a job.
 
 mod diagnosis;
+mod finding;
 mod machine;
+mod matrix;
+mod report;
 mod slurm;
 mod survey;
 mod tcp;
@@ -10,14 +13,15 @@ use std::fmt::Write;
 use std::time::Duration;
 
 use anyhow::Result;
-use rollcall::Config;
-use rollcall::Setting;
 use rollcall::util::text::one_line;
-use serde::{Deserialize, Serialize};
+use rollcall::{Config, Path, PmiClient};
+use serde::Serialize;
 
-use self::diagnosis::Matrix;
+use self::finding::{Finding, Level};
+use self::matrix::Matrix;
+use self::slurm::Slurm;
+use self::survey::Survey;
 use crate::console::{self, Stream};
-use crate::exchange::Exchange;
 use crate::run::seconds;
 
 #[derive(clap::Args)]
@@ -31,48 +35,9 @@ pub struct Options {
     /// How long a connection may take before it counts as unanswered.
     #[arg(long, value_name = "SECONDS", default_value = "2", value_parser = seconds)]
     wait: Duration,
-    /// Keep the links busy for this long, to catch resets and outages.
+    /// Keep the connections between the nodes busy for this long, to catch resets and outages.
     #[arg(long, value_name = "SECONDS", default_value = "0", value_parser = seconds)]
     watch: Duration,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Level {
-    Ok,
-    /// Jobs start, but something is likely to cost time or to hurt later.
-    Warning,
-    /// Jobs do not start, or not in the way that the settings ask for.
-    Failure,
-}
-
-/// The result of one check.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-struct Finding {
-    level: Level,
-    subject: String,
-    text: String,
-    remedy: Option<String>,
-}
-
-impl Level {
-    fn about(self, subject: &str, text: impl Into<String>) -> Finding {
-        Finding {
-            level: self,
-            subject: subject.into(),
-            text: text.into(),
-            remedy: None,
-        }
-    }
-}
-
-impl Finding {
-    fn remedy(self, remedy: impl Into<String>) -> Self {
-        Self {
-            remedy: Some(remedy.into()),
-            ..self
-        }
-    }
 }
 
 #[derive(Serialize)]
@@ -93,110 +58,104 @@ struct Outcome {
     matrices: Vec<Matrix>,
 }
 
-/// Returns 1 if something failed. In a job, rank 0 speaks for all.
+/// Returns the exit status. In a job, only rank 0 prints.
 pub fn doctor(options: &Options) -> Result<i32> {
-    let slurm = slurm::Slurm::find();
+    let slurm = Slurm::find();
     let mut config = Config::new();
-    let configured = match slurm.as_ref().filter(|slurm| slurm.governs()) {
-        Some(slurm) => slurm.configure(&mut config),
-        None => config.read_variables(|name| std::env::var(name).ok(), true),
-    };
-    let mistake = |error: rollcall::Error| {
-        Level::Failure
-            .about("settings", error.message)
-            .remedy("correct the value, or remove it")
-    };
-    let mut findings: Vec<_> = configured.err().map(mistake).into_iter().collect();
+    let mut findings = Vec::new();
+    if let Err(error) = configure(&mut config, slurm.as_ref()) {
+        let finding = Level::Failure.about("settings", error.message);
+        findings.push(finding.remedy("correct the value, or remove it"));
+    }
     findings.extend(machine::check(&config));
 
     let mut matrices = Vec::new();
-    if let Some(exchange) = Exchange::open()? {
-        let notes = survey::survey(exchange, &config, &findings, options)?;
-        if notes.is_empty() {
+    if let Some(launcher) = PmiClient::open()? {
+        let survey = Survey {
+            config: &config,
+            wait: options.wait,
+            watch: options.watch,
+        };
+        let reports = survey.run(launcher, &findings)?;
+        if reports.is_empty() {
             return Ok(0);
         }
-        findings.extend(diagnosis::diagnose(&notes, config.settings().transport));
-        matrices = diagnosis::matrices(&notes);
-    } else if ["SLURM_STEP_NUM_NODES", "OMPI_COMM_WORLD_SIZE"]
-        .iter()
-        .any(|name| std::env::var(name).is_ok_and(|count| count != "1"))
-    {
+        findings.extend(diagnosis::diagnose(&reports, config.settings().transport));
+        matrices.extend(Matrix::new(&reports, Path::Tcp));
+        matrices.extend(Matrix::new(&reports, Path::Ucx));
+    } else if is_in_parallel_job() {
+        let text =
+            "not checked, because the launcher offers no PMI for doctor's ranks to meet over";
         let remedy = "start doctor with srun --mpi=pmix_rollcall, srun --mpi=pmi2 or rollcall run";
-        findings.push(
-            Level::Warning
-                .about("network", "not tried, since the launcher offers no PMI")
-                .remedy(remedy),
-        );
+        findings.push(Level::Warning.about("network", text).remedy(remedy));
     }
-    findings.splice(
-        0..0,
-        slurm.map_or_else(
-            || vec![Level::Ok.about("slurm", "not installed")],
-            |slurm| slurm.check(),
-        ),
-    );
 
-    let level = findings
-        .iter()
-        .map(|finding| finding.level)
-        .max()
-        .unwrap_or(Level::Ok);
-    let in_use = |(setting, value, origin): (&Setting, &str, Option<&str>)| SettingInUse {
-        name: setting.variable(),
-        value: value.into(),
-        origin: origin.unwrap_or("default").into(),
+    // Slurm is checked last, so that only rank 0 asks its controller, but is shown first.
+    let mut all_findings = match slurm {
+        Some(slurm) => slurm.check(),
+        None => vec![Level::Ok.about("slurm", "not installed")],
     };
-    let settings = config.describe().map(in_use).collect();
-    let outcome = Outcome {
-        host: crate::host_name(),
-        version: env!("CARGO_PKG_VERSION"),
-        level,
-        findings,
-        settings,
-        matrices,
-    };
+    all_findings.extend(findings);
+    let outcome = Outcome::new(&config, all_findings, matrices);
     let text = if options.json {
         serde_json::to_string_pretty(&outcome)? + "\n"
     } else {
         outcome.render()?
     };
     console::write(Stream::Output, &[text.as_bytes()])?;
-    Ok((level
-        >= if options.strict {
-            Level::Warning
-        } else {
-            Level::Failure
-        })
-    .into())
+    let has_failed =
+        outcome.level == Level::Failure || (options.strict && outcome.level == Level::Warning);
+    Ok(has_failed.into())
+}
+
+/// Takes the settings that a job started here would have.
+fn configure(config: &mut Config, slurm: Option<&Slurm>) -> rollcall::Result<()> {
+    match slurm {
+        Some(slurm) if slurm.governs() => slurm.configure(config),
+        _ => config.read_variables(|name| std::env::var(name).ok(), true),
+    }
+}
+
+fn is_in_parallel_job() -> bool {
+    ["SLURM_STEP_NUM_NODES", "OMPI_COMM_WORLD_SIZE"]
+        .iter()
+        .any(|name| std::env::var(name).is_ok_and(|count| count != "1"))
 }
 
 impl Outcome {
+    fn new(config: &Config, findings: Vec<Finding>, matrices: Vec<Matrix>) -> Self {
+        let mut settings = Vec::new();
+        for (setting, value, origin) in config.describe() {
+            settings.push(SettingInUse {
+                name: setting.variable(),
+                value: value.into(),
+                origin: origin.unwrap_or("default").into(),
+            });
+        }
+        let worst = findings.iter().map(|finding| finding.level).max();
+        Self {
+            host: crate::host_name(),
+            version: env!("CARGO_PKG_VERSION"),
+            level: worst.unwrap_or(Level::Ok),
+            findings,
+            settings,
+            matrices,
+        }
+    }
+
     fn render(&self) -> Result<String> {
         let mut text = format!("rollcall {} on {}\n\n", self.version, self.host);
-        for SettingInUse {
-            name,
-            value,
-            origin,
-        } in &self.settings
-        {
-            writeln!(
-                text,
-                "{:36} {origin}",
-                format!("{name}={}", one_line(value))
-            )?;
+        for setting in &self.settings {
+            let assignment = format!("{}={}", setting.name, one_line(&setting.value));
+            writeln!(text, "{assignment:36} {}", setting.origin)?;
         }
         for matrix in &self.matrices {
             write!(text, "\n{matrix}")?;
         }
         text.push('\n');
         for finding in &self.findings {
-            let level = ["ok", "WARN", "FAIL"][finding.level as usize];
-            writeln!(
-                text,
-                "{level:5} {:11} {}",
-                finding.subject,
-                one_line(&finding.text)
-            )?;
+            let (level, subject) = (finding.level.label(), &finding.subject);
+            writeln!(text, "{level:5} {subject:11} {}", one_line(&finding.text))?;
             if let Some(remedy) = &finding.remedy {
                 writeln!(text, "{:17} remedy: {remedy}", "")?;
             }

@@ -1,4 +1,4 @@
-//! Plain TCP connections between two doctors. rollcall's own links would hide the faults that we are after.
+//! Plain TCP connections between the nodes. rollcall's own links would hide the faults that we are after.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
@@ -8,17 +8,26 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::Options;
-use super::survey::{NO_ANSWER, Trial};
+use super::report::{NO_ANSWER, Probe};
 use crate::background;
 
-const PULSE: Duration = Duration::from_millis(50);
+const PING_INTERVAL: Duration = Duration::from_millis(50);
 
-/// Where a doctor listens, and the word by which a caller knows that it was this one that answered.
+/// Where one host's doctor listens.
 #[derive(Serialize, Deserialize)]
-pub struct Endpoints {
+pub struct Server {
     addresses: Vec<SocketAddr>,
-    word: u64,
+    /// A random number that it sends first, so that a caller knows who answered.
+    token: u64,
+}
+
+/// What this host tries the others with.
+pub struct Client<'a> {
+    pub own_addresses: &'a [IpAddr],
+    /// How long a connection may take.
+    pub wait: Duration,
+    /// How long it is then kept busy.
+    pub watch: Duration,
 }
 
 /// Takes a free port of the range, or any if there is no range.
@@ -28,114 +37,122 @@ pub fn bind(address: IpAddr, ports: Option<RangeInclusive<u16>>) -> Option<TcpLi
         .find_map(|port| TcpListener::bind((address, port)).ok())
 }
 
-/// Answers on each address from now on.
-pub fn listen(addresses: &[IpAddr], ports: Option<RangeInclusive<u16>>) -> Result<Endpoints> {
-    let mut card = Endpoints {
-        addresses: Vec::new(),
-        word: getrandom::u64()?,
-    };
-    for listener in addresses
-        .iter()
-        .filter_map(|address| bind(*address, ports.clone()))
-    {
-        card.addresses.push(listener.local_addr()?);
-        let answer = move |mut caller: TcpStream| {
-            caller.write_all(&card.word.to_le_bytes())?;
-            io::copy(&mut &caller, &mut &caller)
-        };
-        background(move || {
-            listener
-                .incoming()
-                .map_while(Result::ok)
-                .for_each(|caller| _ = background(move || _ = answer(caller)))
-        })?;
+impl Server {
+    /// Answers on each address, until the process ends.
+    pub fn start(addresses: &[IpAddr], ports: Option<RangeInclusive<u16>>) -> Result<Self> {
+        let token = getrandom::u64()?;
+        let mut bound = Vec::new();
+        for address in addresses {
+            if let Some(listener) = bind(*address, ports.clone()) {
+                bound.push(listener.local_addr()?);
+                background(move || accept_all(&listener, token))?;
+            }
+        }
+        Ok(Self {
+            addresses: bound,
+            token,
+        })
     }
-    Ok(card)
 }
 
-/// Dials every address of every card at once, and watches the connections that work.
-pub fn try_all(cards: &[Endpoints], own: &[IpAddr], options: &Options) -> Vec<Trial> {
-    std::thread::scope(|scope| {
-        let start = |card: &Endpoints| {
-            let word = card.word;
-            card.addresses
-                .iter()
-                .copied()
-                .map(|address| scope.spawn(move || try_one(address, word, own, options)))
-                .collect()
-        };
-        let merge = |all: Trial, one: Trial| Trial {
-            tcp: [all.tcp, one.tcp].concat(),
-            silence: all.silence.max(one.silence),
-            broke: all.broke.or(one.broke),
-            ucx: None,
-        };
-        let threads: Vec<Vec<_>> = cards.iter().map(start).collect();
-        threads
-            .into_iter()
-            .map(|threads| {
-                threads
-                    .into_iter()
-                    .flat_map(|thread| thread.join())
-                    .fold(Trial::default(), merge)
-            })
-            .collect()
-    })
+fn accept_all(listener: &TcpListener, token: u64) {
+    while let Ok((caller, _)) = listener.accept() {
+        // The caller reports whatever goes wrong with its connection.
+        let _ = background(move || {
+            let _ = echo(&caller, token);
+        });
+    }
 }
 
-fn try_one(address: SocketAddr, word: u64, own: &[IpAddr], options: &Options) -> Trial {
-    let until = Instant::now() + options.watch;
-    let mut trial = Trial::default();
-    let outcome = match dial(address, word, options.wait.max(PULSE)) {
-        Ok(stream) => {
-            trial.broke = watch(stream, until, &mut trial.silence)
-                .err()
-                .filter(|error| !is_silence(error))
-                .map(|error| error.kind().to_string());
-            Ok(())
+fn echo(mut caller: &TcpStream, token: u64) -> io::Result<()> {
+    caller.write_all(&token.to_le_bytes())?;
+    let mut reader = caller;
+    io::copy(&mut reader, &mut caller)?;
+    Ok(())
+}
+
+impl Client<'_> {
+    /// Connects to every address of every server at once, and watches the connections that work.
+    pub fn probe_all(&self, servers: &[Server]) -> Vec<Probe> {
+        let mut probes: Vec<_> = servers.iter().map(|_| Probe::default()).collect();
+        std::thread::scope(|scope| {
+            let mut threads = Vec::new();
+            for (index, server) in servers.iter().enumerate() {
+                for address in &server.addresses {
+                    threads.push((index, scope.spawn(|| self.probe(*address, server.token))));
+                }
+            }
+            for (index, thread) in threads {
+                if let Ok(found) = thread.join() {
+                    let probe = &mut probes[index];
+                    probe.tcp.extend(found.tcp);
+                    probe.silence = probe.silence.max(found.silence);
+                    probe.reset = probe.reset.take().or(found.reset);
+                }
+            }
+        });
+        probes
+    }
+
+    fn probe(&self, address: SocketAddr, token: u64) -> Probe {
+        let until = Instant::now() + self.watch;
+        let mut probe = Probe::default();
+        match connect(address, token, self.wait.max(PING_INTERVAL)) {
+            Ok(stream) => {
+                probe.tcp.push((address, Ok(())));
+                if let Err(error) = ping(stream, until, &mut probe.silence)
+                    && !is_timeout(&error)
+                {
+                    probe.reset = Some(error.kind().to_string());
+                }
+            }
+            Err(error) => probe
+                .tcp
+                .push((address, Err(self.explain(address, &error)))),
         }
-        Err(_) if own.contains(&address.ip()) && !address.ip().is_loopback() => {
-            Err("both have the same address".into())
+        probe
+    }
+
+    fn explain(&self, address: SocketAddr, error: &io::Error) -> String {
+        if self.own_addresses.contains(&address.ip()) && !address.ip().is_loopback() {
+            return "both have the same address".into();
         }
-        Err(error) if is_silence(&error) => Err(NO_ANSWER.into()),
-        Err(error) => Err(error
-            .to_string()
-            .split(" (os error")
-            .next()
-            .unwrap_or_default()
-            .into()),
-    };
-    trial.tcp.push((address, outcome));
-    trial
+        if is_timeout(error) {
+            return NO_ANSWER.into();
+        }
+        let mut text = error.to_string();
+        if let Some(number) = text.find(" (os error") {
+            text.truncate(number);
+        }
+        text
+    }
 }
 
-fn is_silence(error: &io::Error) -> bool {
+fn is_timeout(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::WouldBlock)
 }
 
-fn dial(address: SocketAddr, word: u64, wait: Duration) -> io::Result<TcpStream> {
+fn connect(address: SocketAddr, token: u64, wait: Duration) -> io::Result<TcpStream> {
     let mut stream = TcpStream::connect_timeout(&address, wait)?;
     stream.set_read_timeout(Some(wait))?;
     let mut answer = [0; 8];
     stream.read_exact(&mut answer)?;
-    if answer == word.to_le_bytes() {
-        Ok(stream)
-    } else {
-        Err(io::Error::other("something else answered"))
+    if answer != token.to_le_bytes() {
+        return Err(io::Error::other("something else answered"));
     }
+    Ok(stream)
 }
 
-/// Sends pulses, and notes the longest that one took to come back.
-fn watch(mut stream: TcpStream, until: Instant, longest: &mut Duration) -> io::Result<()> {
+/// Sends single bytes, and records the longest that one took to come back.
+fn ping(mut stream: TcpStream, until: Instant, longest: &mut Duration) -> io::Result<()> {
     while let Some(left) = until.checked_duration_since(Instant::now()) {
-        stream.set_read_timeout(Some(left + PULSE))?;
+        stream.set_read_timeout(Some(left + PING_INTERVAL))?;
         let sent = Instant::now();
-        let echo = stream
-            .write_all(&[0])
-            .and_then(|()| stream.read_exact(&mut [0]));
+        stream.write_all(&[0])?;
+        let echo = stream.read_exact(&mut [0]);
         *longest = sent.elapsed().max(*longest);
         echo?;
-        std::thread::sleep(PULSE);
+        std::thread::sleep(PING_INTERVAL);
     }
     Ok(())
 }
