@@ -41,14 +41,17 @@ static void refuse_unshare(void) {
 
 static void load_ucx(void) {
     rollcall_config *config = new_config();
-    rollcall_peer *peer;
     CHECK(!dlopen("libucp.so.0", RTLD_LAZY | RTLD_NOLOAD));
     OK(rollcall_config_set(config, "transport", "ucx"));
-    OK(rollcall_peer_join_from_environment(config, &peer));
-    OK(rollcall_peer_fence(peer, 0, PATIENCE));
+    rollcall_hub *hub = new_hub(config, "a,b", 2);
+    rollcall_peer *peers[] = {new_peer(config, hub, 0), new_peer(config, hub, 1)};
+    fence_all(peers, 2, 0);
     CHECK(dlopen("libucp.so.0", RTLD_LAZY | RTLD_NOLOAD));
-    OK(rollcall_peer_leave(peer));
-    rollcall_peer_free(peer);
+    for (int i = 0; i < 2; i++) {
+        OK(rollcall_peer_leave(peers[i]));
+        rollcall_peer_free(peers[i]);
+    }
+    rollcall_hub_free(hub);
     rollcall_config_free(config);
 }
 

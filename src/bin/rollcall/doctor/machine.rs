@@ -80,7 +80,7 @@ fn interfaces(all: &[(String, IpAddr)], usable: &[(String, IpAddr)]) -> Finding 
 fn host_name() -> Finding {
     const REMEDY: &str = "give the name this machine's network address in /etc/hosts; \
                           rollcall does not need that, but Slurm and MPI may";
-    let name = crate::host_name();
+    let name = rollcall::launch::hosts::local_name();
     let resolved = (name.as_str(), 0).to_socket_addrs();
     let problem = match resolved.ok().and_then(|mut addresses| addresses.next()) {
         None => "does not resolve".into(),

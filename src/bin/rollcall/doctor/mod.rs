@@ -134,7 +134,7 @@ impl Outcome {
         }
         let worst = findings.iter().map(|finding| finding.level).max();
         Self {
-            host: crate::host_name(),
+            host: rollcall::launch::hosts::local_name(),
             version: env!("CARGO_PKG_VERSION"),
             level: worst.unwrap_or(Level::Ok),
             findings,

@@ -9,7 +9,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::report::{NO_ANSWER, Probe};
-use crate::background;
+use crate::threads::background;
 
 const PING_INTERVAL: Duration = Duration::from_millis(50);
 
