@@ -80,9 +80,9 @@ fn later_fence(nodes: u32, bytes: usize, tree_bytes: u64) -> (u128, u32, usize) 
     let rounds = run.network.depth.values().max().copied().unwrap_or(0);
     let links = run
         .nodes
-        .iter()
+        .iter_mut()
         .flatten()
-        .map(|node| node.links.usage().count())
+        .map(|node| node.links().usage().count())
         .max()
         .unwrap_or(0);
     ((run.now - PAUSE * 2).as_micros(), rounds, links)

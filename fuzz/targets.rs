@@ -27,12 +27,14 @@ pub const ALL: [(&str, Target); 11] = [
     ("frames", frames),
     ("to-hub", |input| {
         Job::new().forge(input, |job, message, now| {
-            job.node.links.send(NodeId::HUB, vec![message.into()], now)
+            job.node
+                .links()
+                .send(NodeId::HUB, vec![message.into()], now)
         })
     }),
     ("to-node", |input| {
         Job::new().forge(input, |job, message, now| {
-            job.hub.links.send(NodeId(0), vec![message.into()], now)
+            job.hub.links().send(NodeId(0), vec![message.into()], now)
         })
     }),
     ("to-peer", to_peer),
@@ -89,12 +91,15 @@ impl Job {
             ucx: None,
         };
         let node = Node::new(
-            identity(NodeId(0)),
-            endpoints,
-            Endpoints::default(),
-            Settings::default(),
+            rollcall::node::Setup::new(
+                identity(NodeId(0)),
+                endpoints,
+                Endpoints::default(),
+                Settings::default(),
+            ),
             Duration::ZERO,
-        );
+        )
+        .unwrap();
         let mut job = Self {
             hub: hub.unwrap(),
             node,
@@ -114,20 +119,20 @@ impl Job {
                 match (action, self.connection) {
                     (Action::Dial(id, _), None) => {
                         self.connection =
-                            Some((id, self.hub.links.handle_accepted(Path::Tcp, None, now)))
+                            Some((id, self.hub.links().handle_accepted(Path::Tcp, None, now)))
                     }
                     (Action::Write(id, bytes), Some((ours, theirs))) if id == ours => {
-                        self.hub.links.handle_bytes(theirs, &bytes.concat(), now)
+                        self.hub.links().handle_bytes(theirs, &bytes.concat(), now)
                     }
                     _ => continue,
                 }
                 busy = true;
             }
             while let (Some(action), Some((theirs, _))) =
-                (self.hub.links.poll_action(), self.connection)
+                (self.hub.links().poll_action(), self.connection)
             {
                 if let Action::Write(_, bytes) = action {
-                    self.node.links.handle_bytes(theirs, &bytes.concat(), now);
+                    self.node.links().handle_bytes(theirs, &bytes.concat(), now);
                     busy = true;
                 }
             }
@@ -211,7 +216,7 @@ fn handshake(input: &[u8]) {
 
 fn frames(input: &[u8]) {
     Job::new().forge(input, |job, frame, now| {
-        job.node.links.handle_relayed(NodeId(1), &frame, now)
+        job.node.links().handle_relayed(NodeId(1), &frame, now)
     });
 }
 
@@ -228,7 +233,7 @@ fn to_peer(input: &[u8]) {
         ]
         .concat();
         offset += u64::from(length) + 4;
-        job.node.links.handle_relayed(NodeId(1), &frame, now);
+        job.node.links().handle_relayed(NodeId(1), &frame, now);
     });
 }
 

@@ -63,8 +63,11 @@ pub use node::{Message, NodeEvent};
 #[doc(hidden)]
 pub use runtime::Rendezvous;
 pub use runtime::{Config, Hub, Node, Peer, PmiClient, RankEnvironment, machine, process};
-pub use settings::{OnFailure, Path, SETTINGS, Setting, Settings};
+pub use settings::{OnFailure, Path, PmiChannel, SETTINGS, Setting, Settings};
 pub use topology::Topology;
+
+#[cfg(test)]
+mod testing;
 
 /// Property tests try the same cases on every run.
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! Everything that nodes and the hub say to each other over links.
 //!
 //! A message is one of these in postcard's encoding, and then a payload that is never decoded on
-//! its way: blocks of keys, a letter, a relayed frame. Any change here is a new `WIRE_VERSION`.
+//! its way: blocks of keys, a program's message, a relayed frame. Any change here is a new `WIRE_VERSION`.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -10,7 +10,7 @@ use crate::client::call::{Notification, Print, Question, Reply, RequestId};
 use crate::error::Result;
 use crate::fence::{FenceName, Step, Waiting};
 use crate::job::participants::Participants;
-use crate::job::{Exit, NodeId, Rank};
+use crate::job::{Exit, NodeId, Process, Rank};
 use crate::limits;
 use crate::link::Endpoints;
 use crate::settings::{OnFailure, Path};
@@ -21,37 +21,57 @@ use crate::util::time::Time;
 /// From one node to another.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToPeer {
-    /// With blocks.
+    /// One step of a fence. The payload is blocks of keys.
     Fence(FenceName, Step),
     /// Asks for a rank's keys.
     Fetch(Fetch),
-    /// With a block, unless the asker is up to date.
+    /// Answers the fetch with this id. The payload is a block, unless the asker is up to date.
     Fetched(u64),
-    /// With the letter's data.
-    Message {
-        /// The sender's.
-        rank: Rank,
+    /// Belongs to the messages that programs send each other through a `Peer`.
+    Messaging(Packet),
+}
+
+/// A program's message, or the flow control for such messages. Sizes include a fixed overhead.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Packet {
+    /// The payload is the message's data.
+    Data {
+        /// Its sender.
+        from: Rank,
         /// Means nothing to us.
         tag: u32,
+        /// Whether it uses the space of a [`Self::Grant`].
+        is_granted: bool,
     },
-    /// The program has taken letters of this weight, so as much may be sent again.
+    /// The receiving program has taken messages of this size, so as much may be sent again.
     Credit(usize),
+    /// The next message has this size, and does not fit in the sender's window.
+    Request(usize),
+    /// Space has been set aside for that message.
+    Grant,
 }
 
 /// From a node to the hub.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToHub {
-    /// The first message. The hub only uses this endpoints to see whether the node still lives.
-    Register(Endpoints),
-    /// A rank has joined, so other nodes may have this endpoints.
+    /// The first message.
+    Register {
+        /// The hub dials these only to see whether the node still lives.
+        endpoints: Endpoints,
+        /// Under a scheduler, the names and values of the job-wide settings that the node was given.
+        settings: Vec<(String, String)>,
+    },
+    /// A rank has joined, so other nodes may have these endpoints.
     Open(Endpoints),
+    /// This node's ranks of a spawn are as ready as its welcome asked.
+    Started,
     /// Asks for a node's endpoints.
     Locate(NodeId),
     /// Asks that node to dial us, by sending it our endpoints.
     Invite(NodeId),
-    /// With a frame for that node.
+    /// The payload is a frame for that node.
     Relay(NodeId),
-    /// For a rank of a node that has left, or for any rank.
+    /// Asks for the keys of a rank whose node has left, or for a key of any rank.
     Fetch(Fetch),
     /// A call of this rank.
     Ask(RequestId, Rank, Question),
@@ -59,27 +79,39 @@ pub enum ToHub {
     Notify(Notification),
     /// For the user.
     Print(Print),
-    /// A rank ends the job with this status and message.
-    Abort(Rank, i32, String),
-    /// For the user, unless another warning had the same topic.
-    Warn(String, String),
-    /// The same, about this path to that node, unless that node has left, which explains it.
+    /// A rank has called `MPI_Abort`.
+    Abort(Rank, Abort),
+    /// A line for the user, unless one with the same topic was printed.
+    Warn {
+        /// Names the kind of trouble.
+        topic: String,
+        /// The line.
+        text: String,
+    },
+    /// A line about this path to that node. It is dropped if that node has left, which explains it.
     Fallback(NodeId, Path, String),
-    /// The node cannot go on.
+    /// The node cannot go on, for this reason.
     Fail(String),
     /// Ranks that are gone or, with `None`, back; and the next generation of fences that moved on.
     Terminations(Vec<(Rank, Option<Termination>)>, Vec<FenceName>),
-    /// Ranks have been waiting for a while.
-    Waiting(Waiting),
+    /// Ranks have been waiting in a fence for a while.
+    SlowFence {
+        /// Who waits for whom.
+        waiting: Waiting,
+        /// Whether it is their first fence since they joined.
+        is_start_up: bool,
+    },
     /// They no longer are.
     Resumed(FenceName),
+    /// These ranks have been waiting a while for a rank's first keys. None are, if the set is empty.
+    SlowGet(Process, Participants),
     /// Answers [`ToNode::Rescue`].
     Ready(FenceName),
     /// Answers [`ToNode::Survey`] with the ranks that have joined.
     Joined(Participants),
-    /// The last message, with a block of the keys that others may still want.
+    /// The last message. The payload is a block of the keys that others may still want.
     Leave {
-        /// Nodes whose fetches went unanswered.
+        /// Nodes that still expect something of this one.
         askers: Vec<NodeId>,
         /// Only if the hub is observing.
         timeline: Option<Timeline>,
@@ -89,35 +121,63 @@ pub enum ToHub {
 /// From the hub to a node.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToNode {
-    /// With the node's namespace.
-    Welcome {
-        /// The job's policy.
-        on_failure: OnFailure,
-        /// The hub's time, if it wants a timeline.
-        observing: Option<Time>,
-    },
+    /// Answers [`ToHub::Register`]. The payload is the node's namespace.
+    Welcome(Welcome),
     /// Answers [`ToHub::Locate`].
     Located(NodeId, Endpoints),
     /// That node has finished or died. The hub has what keys it left.
     Departed(NodeId),
-    /// With a frame from that node.
+    /// The payload is a frame from that node.
     Relay(NodeId),
     /// That node wants a key of any rank.
     Seek(NodeId, Fetch),
-    /// Answers [`ToHub::Fetch`].
+    /// Answers [`ToHub::Fetch`], as [`ToPeer::Fetched`] does.
     Fetched(u64),
     /// Answers [`ToHub::Ask`].
     Answer(RequestId, Reply),
     /// For the ranks that subscribed.
     Notify(Notification),
+    /// A rank of the namespace with this name has died, and the job continues.
+    Died(String, Process),
     /// Asks which ranks have joined.
     Survey,
-    /// A rank of this fence is dead. Asks to hear when the living are in.
+    /// A rank of this fence is dead. Asks for [`ToHub::Ready`] once the living are in.
     Rescue(FenceName, Participants),
     /// They all are.
     Resolve(FenceName),
-    /// The job is over, with this status and message.
+    /// The node's ranks are to be killed, with this status and message.
     End(i32, String),
+}
+
+/// What a node learns when it registers.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Welcome {
+    /// The job's policy.
+    pub on_failure: OnFailure,
+    /// The hub's time, if it wants a timeline.
+    pub observing: Option<Time>,
+    /// For a node of a spawn, when to send [`ToHub::Started`].
+    pub readiness: Option<Readiness>,
+}
+
+/// What spawned ranks must do before their parent's call returns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Readiness {
+    /// Join, as MPI's children do.
+    Joined,
+    /// Join, exit, or run for a moment: they may be any program.
+    Running,
+}
+
+/// A rank's wish to end the job.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Abort {
+    /// The job's exit status.
+    pub status: i32,
+    /// The rank's own words.
+    pub message: String,
+    /// See [`Termination::is_detached`].
+    pub is_detached: bool,
 }
 
 /// How far a rank has come.
@@ -139,6 +199,8 @@ pub struct Termination {
     pub stage: Stage,
     /// `None` if only its connection is known to have ended.
     pub exit: Option<Exit>,
+    /// Whether it was spawned, and has since disconnected from its parents or finalized.
+    pub is_detached: bool,
 }
 
 /// What happened on one node, in the hub's time.
@@ -154,12 +216,8 @@ pub struct Timeline {
 
 /// A message and its payload, ready for a link.
 pub fn encode(message: &impl Serialize, mut payload: Chunks) -> Chunks {
-    payload.insert(
-        0,
-        postcard::to_stdvec(message)
-            .expect("messages can be encoded")
-            .into(),
-    );
+    let head = postcard::to_stdvec(message).expect("messages can be encoded");
+    payload.insert(0, head.into());
     payload
 }
 

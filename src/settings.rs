@@ -52,42 +52,62 @@ const ANYONE: bool = false;
 const SITE: bool = true;
 
 settings! {
-    /// The path to prefer between nodes: `tcp`, `ucx` or `relay` (through the hub).
+    /// How nodes send each other the ranks' addresses: `tcp`, `ucx`, or `relay` through the launcher.
     transport: Path = "tcp", path, ANYONE;
-    /// UCX transports for rollcall's own links. Defaults to `UCX_TLS`.
+    /// The UCX transports that rollcall itself uses. Defaults to `UCX_TLS`.
     ucx_tls: String = "", ucx_list, ANYONE;
-    /// UCX devices for rollcall's own links. Defaults to `UCX_NET_DEVICES`.
+    /// The UCX devices that rollcall itself uses. Defaults to `UCX_NET_DEVICES`.
     ucx_net_devices: String = "", ucx_list, ANYONE;
-    /// Seconds that an unreachable node is waited for.
+    /// How many seconds to wait for a node that is out of reach, or for a crashed rank's wrapper script.
     timeout: Duration = "300", seconds, ANYONE;
-    /// Interfaces or subnets to use, or with `^` to avoid: `ib0,10.1.0.0/16` or `^docker*`.
+    /// The interfaces or subnets to use, or with `^` to avoid: `ib0,10.1.0.0/16` or `^docker*`.
     interfaces: Interfaces = "", Interfaces::parse, ANYONE;
-    /// The ports to listen on, such as `60001-63000`. Any, if empty.
+    /// The ports to listen on, such as `60001-63000`. Any port, if empty.
     ports: Option<RangeInclusive<u16>> = "", ports, ANYONE;
-    /// When a rank dies: `abort` the job, or `continue` and tell the survivors.
+    /// What happens when a rank dies: `abort` the job, or `continue` and tell the other ranks.
     on_failure: OnFailure = "abort", on_failure, ANYONE;
-    /// Also ends the job when a rank that nobody waits for exits with an error. On in `rollcall run`.
+    /// Whether any rank that exits with an error ends the job, even if none waits for it. `yes` in `rollcall run`.
     kill_on_bad_exit: bool = "no", switch, ANYONE;
-    /// Seconds that start-up may stall before one message lists the missing ranks.
+    /// After how many seconds of a stalled start-up the missing ranks are listed. Later waits get ten times as long.
     stall_notice: Duration = "30", seconds, ANYONE;
-    /// Prints where the time went, and which paths carried the data, at the end of the job.
+    /// Whether to print, at the end of the job, where its start-up time went and how the nodes were connected.
     report: bool = "no", switch, ANYONE;
-    /// Writes a timeline of the start-up to this file, for Perfetto.
+    /// A file to write a timeline of the start-up to, which Perfetto can show.
     trace: Option<PathBuf> = "", file, ANYONE;
     /// What to log, such as `debug` or `rollcall::link=trace`.
     log: String = "", log_filter, ANYONE;
-    /// The most data that a fence brings to every node. Beyond it, values are fetched on demand.
+    /// The most data that a fence copies to every node. Beyond it, a value is fetched when a rank reads it.
     collect_budget: usize = "64M", size, ANYONE;
     /// Up to this many ranks, every rank is told every other rank's host when it starts.
     layout_ranks: usize = "8192", size, ANYONE;
     /// Where the job's temporary directory is made. Defaults to `TMPDIR` or Slurm's `TmpFS`.
     tmpdir: Option<PathBuf> = "", file, ANYONE;
-    /// The most keys and values that a job can make a node hold.
+    /// How MPICH and other PMI-1 or PMI-2 libraries connect: `fd` sets `PMI_FD` and `PMI_SIZE`, and `port` sets `PMI_PORT`. `port` under srun.
+    pmi: PmiChannel = "fd", pmi_channel, ANYONE;
+    /// The most memory that a job's keys and values may take on a node, and in the launcher.
     memory_limit: usize = "2G", size, SITE;
-    /// Whether UCX may be loaded. Inside slurmstepd the default is `no`.
+    /// Whether rollcall may load UCX. `no` under srun, unless the site allows it.
     allow_ucx: bool = "yes", switch, SITE;
-    /// Whether a hub, node or peer has a thread that works while the host is not waiting on it.
+    /// For programs that link the library: whether it starts a thread, so that it works between their calls.
     thread: bool = "yes", switch, SITE;
+}
+
+/// The settings that the hub applies for the whole job.
+pub const JOB_WIDE: [&str; 7] = [
+    "timeout",
+    "on_failure",
+    "kill_on_bad_exit",
+    "stall_notice",
+    "report",
+    "trace",
+    "memory_limit",
+];
+
+impl Settings {
+    /// When a wait is reported that is no part of start-up, and may well be the program's intent.
+    pub(crate) fn long_wait_notice(&self) -> Duration {
+        self.stall_notice * 10
+    }
 }
 
 impl Setting {
@@ -95,9 +115,8 @@ impl Setting {
     pub fn named(name: &str) -> Option<&'static Self> {
         let fold = |name: &str| name.trim().replace(['_', '-'], "").to_ascii_lowercase();
         let name = fold(name);
-        SETTINGS
-            .iter()
-            .find(|setting| fold(setting.name) == name.strip_prefix("rollcall").unwrap_or(&name))
+        let name = name.strip_prefix("rollcall").unwrap_or(&name);
+        SETTINGS.iter().find(|setting| fold(setting.name) == name)
     }
 
     /// Its environment variable.
@@ -108,14 +127,10 @@ impl Setting {
     /// Sets it from text. An empty value means the default.
     pub fn apply(&self, settings: &mut Settings, value: &str) -> Result<()> {
         let value = value.trim_start_matches('\u{feff}').trim();
-        (self.apply)(
-            settings,
-            if value.is_empty() {
-                self.default
-            } else {
-                value
-            },
-        )
+        if value.is_empty() {
+            return (self.apply)(settings, self.default);
+        }
+        (self.apply)(settings, value)
     }
 }
 
@@ -132,7 +147,11 @@ pub enum Path {
 
 impl std::fmt::Display for Path {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.pad(["relay", "tcp", "ucx"][*self as usize])
+        formatter.pad(match self {
+            Self::Relay => "relay",
+            Self::Tcp => "tcp",
+            Self::Ucx => "ucx",
+        })
     }
 }
 
@@ -143,6 +162,15 @@ pub enum OnFailure {
     Abort,
     /// The survivors are told, and go on.
     Continue,
+}
+
+/// How a rank's PMI-1 or PMI-2 library reaches its node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PmiChannel {
+    /// Through a descriptor that it inherits.
+    Descriptor,
+    /// Through a loopback port.
+    Port,
 }
 
 /// A choice among a machine's addresses.
@@ -177,11 +205,10 @@ impl Interfaces {
                 Err(_) => Pattern::Name(item.into()),
             };
             if avoiding {
-                &mut choice.avoided
+                choice.avoided.push(pattern);
             } else {
-                &mut choice.wanted
+                choice.wanted.push(pattern);
             }
-            .push(pattern);
         }
         Ok(choice)
     }
@@ -208,19 +235,13 @@ impl Interfaces {
 }
 
 fn one_of<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T> {
-    let choice = choices
-        .iter()
-        .find(|(name, _)| name.eq_ignore_ascii_case(text));
-    choice.map(|(_, value)| *value).ok_or_else(|| {
-        invalid(format!(
-            "expected one of {}",
-            choices
-                .iter()
-                .map(|(name, _)| *name)
-                .collect::<Vec<_>>()
-                .join(", ")
-        ))
-    })
+    for (name, value) in choices {
+        if name.eq_ignore_ascii_case(text) {
+            return Ok(*value);
+        }
+    }
+    let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
+    Err(invalid(format!("expected one of {}", names.join(", "))))
 }
 
 fn path(text: &str) -> Result<Path> {
@@ -244,6 +265,11 @@ fn on_failure(text: &str) -> Result<OnFailure> {
     )
 }
 
+fn pmi_channel(text: &str) -> Result<PmiChannel> {
+    let choices = [("fd", PmiChannel::Descriptor), ("port", PmiChannel::Port)];
+    one_of(text, &choices)
+}
+
 /// Reads yes or no, in their usual spellings.
 pub fn switch(text: &str) -> Result<bool> {
     let yes = ["yes", "true", "on", "1"].map(|word| (word, true));
@@ -260,25 +286,14 @@ fn seconds(text: &str) -> Result<Duration> {
 }
 
 fn size(text: &str) -> Result<usize> {
-    let (digits, unit) = text.split_at(
-        text.find(|c: char| !c.is_ascii_digit())
-            .unwrap_or(text.len()),
-    );
-    let unit = unit
-        .trim()
-        .trim_end_matches(['b', 'B'])
-        .trim_end_matches(['i', 'I']);
-    let factor = one_of(
-        unit,
-        &[("", 1), ("k", 1 << 10), ("m", 1 << 20), ("g", 1 << 30)],
-    )
-    .ok();
-    let size = digits
-        .parse::<usize>()
-        .ok()
-        .zip(factor)
-        .and_then(|(number, factor)| number.checked_mul(factor));
-    size.ok_or_else(|| invalid("expected a whole number, perhaps with K, M or G"))
+    const UNITS: [(&str, usize); 4] = [("", 1), ("k", 1 << 10), ("m", 1 << 20), ("g", 1 << 30)];
+    let malformed = || invalid("expected a whole number, perhaps with K, M or G");
+    let unit = text.trim_start_matches(|c: char| c.is_ascii_digit());
+    let digits = &text[..text.len() - unit.len()];
+    let number: usize = digits.parse().map_err(|_| malformed())?;
+    let unit = unit.trim().trim_end_matches(['b', 'B']);
+    let factor = one_of(unit.trim_end_matches(['i', 'I']), &UNITS).map_err(|_| malformed())?;
+    number.checked_mul(factor).ok_or_else(malformed)
 }
 
 fn ports(text: &str) -> Result<Option<RangeInclusive<u16>>> {
@@ -297,13 +312,11 @@ fn ports(text: &str) -> Result<Option<RangeInclusive<u16>>> {
 
 fn ucx_list(text: &str) -> Result<String> {
     let list: String = text.split_whitespace().collect();
-    match list
-        .chars()
-        .all(|c| c.is_ascii_alphanumeric() || "_-.:,^\\".contains(c))
-    {
-        true => Ok(list),
-        false => Err(invalid("expected names separated by commas")),
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || "_-.:,^\\".contains(c);
+    if !list.chars().all(is_allowed) {
+        return Err(invalid("expected names separated by commas"));
     }
+    Ok(list)
 }
 
 fn file(text: &str) -> Result<Option<PathBuf>> {

@@ -23,6 +23,10 @@ pub trait Session: Debug + Send {
     /// Takes an event that the client subscribed to.
     fn handle_notification(&mut self, _notification: &Notification, _context: &mut Context<'_>) {}
 
+    /// Says that its [`Context`] will show a [`NodeInfo`] of its own from now on, so nothing that is
+    /// made from that may be shared with other sessions.
+    fn isolate(&mut self) {}
+
     /// The bytes of requests that are not yet whole or not yet answered. They count against a quota.
     fn held_bytes(&self) -> usize {
         0

@@ -159,7 +159,7 @@ pub extern "C" fn rollcall_node_rank_started(
             return Err(invalid(format!("{pid} is not a process id")));
         }
         let node = &non_null(node, "node")?.node;
-        node.rank_started(rank, Some(pid), None)
+        node.rank_started(rank, Some(pid))
     })
 }
 

@@ -1,182 +1,216 @@
-//! The nodes of a job: where each is, what waits for it, and what it left behind.
+//! The nodes of a job: where each is, who wants to know, and the messages on their way to it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use bytes::Bytes;
 
-use super::Hub;
-use crate::client::call::Wait;
 use crate::error::{Result, invalid};
+use crate::job::world::Namespace;
 use crate::job::{NamespaceId, NodeId};
 use crate::link::Endpoints;
-use crate::message::{Timeline, ToNode, encode};
-use crate::store::{Fetch, Source};
+use crate::message::{ToNode, Welcome, encode};
 use crate::util::chunks::Chunks;
-use crate::util::time::Time;
 
 #[derive(Debug, Default)]
-pub struct Member {
-    pub registered_at: Option<Time>,
+struct Member {
+    is_registered: bool,
     /// Known once a rank of it has joined.
-    pub endpoints: Option<Endpoints>,
-    pub has_departed: bool,
-    pub timeline: Option<Timeline>,
+    endpoints: Option<Endpoints>,
+    has_departed: bool,
     /// Nodes that asked for its endpoints too early.
-    askers: Vec<NodeId>,
+    askers: BTreeSet<NodeId>,
     /// Nodes that we have relayed for. They have no connection whose end would tell them of its departure.
-    correspondents: BTreeSet<NodeId>,
-    /// Messages from before it called in.
+    relay_senders: BTreeSet<NodeId>,
+    /// Messages from before it registered.
     early: Vec<Chunks>,
 }
 
-impl Hub {
-    pub(super) fn send(&mut self, node: NodeId, message: Chunks, now: Time) {
-        match self
-            .members
-            .get_mut(node.0 as usize)
-            .filter(|member| !member.has_departed)
-        {
-            Some(Member {
-                registered_at: None,
-                early,
-                ..
-            }) => early.push(message),
-            Some(_) => self.links.send(node, message, now),
+#[derive(Debug, Default)]
+pub struct Directory {
+    members: Vec<Member>,
+    /// Each namespace as its nodes are sent it, encoded once.
+    namespaces: BTreeMap<NamespaceId, Chunks>,
+    registered: u32,
+    departed: usize,
+    is_any_open: bool,
+    transmits: VecDeque<(NodeId, Chunks)>,
+}
+
+impl Directory {
+    pub fn admit(&mut self, namespace: &Namespace) {
+        let count = namespace.nodes().end as usize;
+        self.members.resize_with(count, Member::default);
+        let encoded = encode(namespace, Vec::new());
+        self.namespaces.insert(namespace.id, encoded);
+    }
+
+    /// Every node that was ever admitted.
+    pub fn nodes(&self) -> impl Iterator<Item = NodeId> + use<> {
+        (0..self.members.len() as u32).map(NodeId)
+    }
+
+    pub fn registered(&self) -> u32 {
+        self.registered
+    }
+
+    pub fn is_registered(&self, node: NodeId) -> bool {
+        self.get(node).is_some_and(|member| member.is_registered)
+    }
+
+    /// Whether a rank of it has ever joined.
+    pub fn is_open(&self, node: NodeId) -> bool {
+        self.get(node)
+            .is_some_and(|member| member.endpoints.is_some())
+    }
+
+    pub fn is_any_open(&self) -> bool {
+        self.is_any_open
+    }
+
+    pub fn has_departed(&self, node: NodeId) -> bool {
+        self.get(node).is_some_and(|member| member.has_departed)
+    }
+
+    pub fn is_deserted(&self) -> bool {
+        self.departed == self.members.len()
+    }
+
+    /// Sends a node its welcome, and then whatever was waiting for it.
+    pub fn register(&mut self, node: NodeId, namespace: NamespaceId, welcome: Welcome) {
+        let Ok(member) = self.member(node) else {
+            return;
+        };
+        let early = std::mem::take(&mut member.early);
+        if !member.is_registered {
+            member.is_registered = true;
+            self.registered += 1;
+        }
+        let namespace = self.namespaces.get(&namespace).cloned();
+        let welcome = encode(&ToNode::Welcome(welcome), namespace.unwrap_or_default());
+        self.send_encoded(node, welcome);
+        for message in early {
+            self.send_encoded(node, message);
+        }
+    }
+
+    pub fn open(&mut self, node: NodeId, endpoints: Endpoints) -> Result<()> {
+        let member = self.member(node)?;
+        member.endpoints = Some(endpoints.clone());
+        let askers = std::mem::take(&mut member.askers);
+        self.is_any_open = true;
+        self.broadcast(askers, &ToNode::Located(node, endpoints));
+        Ok(())
+    }
+
+    /// Tells `asker` where `node` is, now or once that is known.
+    pub fn locate(&mut self, asker: NodeId, node: NodeId) -> Result<()> {
+        self.member(asker)?;
+        let member = self.member(node)?;
+        if member.has_departed {
+            self.send(asker, &ToNode::Departed(node));
+        } else if let Some(endpoints) = member.endpoints.clone() {
+            self.send(asker, &ToNode::Located(node, endpoints));
+        } else {
+            member.askers.insert(asker);
+        }
+        Ok(())
+    }
+
+    pub fn relay(&mut self, from: NodeId, to: NodeId, frame: Bytes) -> Result<()> {
+        let member = self.member(to)?;
+        if member.has_departed {
+            self.send(from, &ToNode::Departed(to));
+        } else {
+            member.relay_senders.insert(from);
+            self.send_encoded(to, encode(&ToNode::Relay(from), vec![frame]));
+        }
+        Ok(())
+    }
+
+    /// Tells those who would otherwise wait for it.
+    pub fn depart(&mut self, node: NodeId) {
+        let Ok(member) = self.member(node) else {
+            return;
+        };
+        if member.has_departed {
+            return;
+        }
+        member.has_departed = true;
+        member.early.clear();
+        let mut waiting = std::mem::take(&mut member.askers);
+        waiting.append(&mut member.relay_senders);
+        self.departed += 1;
+        self.broadcast(waiting, &ToNode::Departed(node));
+    }
+
+    pub fn send(&mut self, node: NodeId, message: &ToNode) {
+        self.send_encoded(node, encode(message, Vec::new()));
+    }
+
+    pub fn broadcast(&mut self, nodes: impl IntoIterator<Item = NodeId>, message: &ToNode) {
+        let message = encode(message, Vec::new());
+        for node in nodes {
+            self.send_encoded(node, message.clone());
+        }
+    }
+
+    /// A message for a node that has left is dropped.
+    pub fn send_encoded(&mut self, node: NodeId, message: Chunks) {
+        match self.members.get_mut(node.0 as usize) {
+            Some(member) if member.has_departed => {}
+            Some(member) if !member.is_registered => member.early.push(message),
+            Some(_) => self.transmits.push_back((node, message)),
             None => {}
         }
     }
 
-    pub(super) fn register(
-        &mut self,
-        node: NodeId,
-        namespace: NamespaceId,
-        endpoints: Endpoints,
-        now: Time,
-    ) {
-        let mut endpoints = self.reorder(node, endpoints);
-        // Only the address that it called from can say whether it still lives.
-        endpoints.addresses.truncate(1);
-        self.links.set_endpoints(node, endpoints, now);
-        let member = &mut self.members[node.0 as usize];
-        self.registered += u32::from(member.registered_at.replace(now).is_none());
-        let early = std::mem::take(&mut member.early);
-        let welcome = ToNode::Welcome {
-            on_failure: self.settings.on_failure,
-            observing: self.is_observing().then_some(now),
-        };
-        self.send(
-            node,
-            encode(&welcome, self.encoded[&namespace].clone()),
-            now,
-        );
-        early
-            .into_iter()
-            .for_each(|message| self.send(node, message, now));
+    /// The next message for a link.
+    pub fn poll_transmit(&mut self) -> Option<(NodeId, Chunks)> {
+        self.transmits.pop_front()
     }
 
-    pub(super) fn open(&mut self, node: NodeId, endpoints: Endpoints, now: Time) {
-        let endpoints = self.reorder(node, endpoints);
-        let member = &mut self.members[node.0 as usize];
-        member.endpoints = Some(endpoints.clone());
-        let askers = std::mem::take(&mut member.askers);
-        self.broadcast(
-            &ToNode::Located(node, endpoints),
-            askers.into_iter().map(|asker| asker.0),
-            now,
-        );
-    }
-
-    pub(super) fn locate(&mut self, asker: NodeId, node: NodeId, now: Time) -> Result<()> {
-        let member = self.member(node)?;
-        match member.endpoints.clone() {
-            _ if member.has_departed => self.tell(asker, &ToNode::Departed(node), now),
-            Some(endpoints) => self.tell(asker, &ToNode::Located(node, endpoints), now),
-            None => member.askers.push(asker),
-        }
-        Ok(())
-    }
-
-    pub(super) fn relay(
-        &mut self,
-        from: NodeId,
-        to: NodeId,
-        frame: Bytes,
-        now: Time,
-    ) -> Result<()> {
-        let member = self.member(to)?;
-        member.correspondents.insert(from);
-        match member.has_departed {
-            true => self.tell(from, &ToNode::Departed(to), now),
-            false => self.send(to, encode(&ToNode::Relay(from), vec![frame]), now),
-        }
-        Ok(())
-    }
-
-    /// Answers from what finished nodes left, or passes a search for any rank's key to the others.
-    pub(super) fn fetch(&mut self, asker: NodeId, fetch: Fetch, now: Time) -> Result<()> {
-        let owner = match fetch.from {
-            Source::Process(owner) => owner,
-            Source::Any(namespace) => match self
-                .table
-                .owner_of(namespace, &fetch.key.clone().unwrap_or_default())?
-            {
-                Some(owner) => owner,
-                None => {
-                    let nodes = self
-                        .world
-                        .get(namespace)
-                        .ok_or_else(|| invalid("no such namespace"))?
-                        .nodes();
-                    self.broadcast(&ToNode::Seek(asker, fetch), nodes, now);
-                    return Ok(());
-                }
-            },
-        };
-        // Left waiting, the asker reports it, and the verdict then names the cause.
-        if fetch.wait != Wait::No && self.dooms_those_who_wait(owner) {
-            return Ok(());
-        }
-        let node = self
-            .world
-            .node_of(owner)
-            .ok_or_else(|| invalid("no such rank"))?;
-        self.table.open(node)?;
-        let block = self
-            .table
-            .changes(node, [owner].into_iter(), fetch.have)
-            .unwrap_or_default();
-        self.send(asker, encode(&ToNode::Fetched(fetch.id), block), now);
-        Ok(())
-    }
-
-    /// A node has left or is lost. Hanging up tells it that it may go.
-    pub(super) fn depart(&mut self, node: NodeId, now: Time) {
-        let Ok(member) = self.member(node) else {
-            return;
-        };
-        let askers = std::mem::take(&mut member.askers)
-            .into_iter()
-            .chain(std::mem::take(&mut member.correspondents));
-        self.departed += usize::from(!std::mem::replace(&mut member.has_departed, true));
-        self.links.forget(node);
-        self.broadcast(&ToNode::Departed(node), askers.map(|asker| asker.0), now);
-        for name in self.verdicts.forget(node) {
-            self.record_ready(node, name, now);
-        }
+    fn get(&self, node: NodeId) -> Option<&Member> {
+        self.members.get(node.0 as usize)
     }
 
     fn member(&mut self, node: NodeId) -> Result<&mut Member> {
-        self.members
-            .get_mut(node.0 as usize)
-            .ok_or_else(|| invalid("no such node"))
+        let member = self.members.get_mut(node.0 as usize);
+        member.ok_or_else(|| invalid("no such node"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::message::decode;
+    use crate::settings::OnFailure;
+    use crate::testing::node_info;
+
+    fn sent(directory: &mut Directory) -> Vec<(NodeId, ToNode)> {
+        let read = |chunks: Chunks| decode(&chunks.concat().into()).unwrap().0;
+        let all = std::iter::from_fn(|| directory.poll_transmit());
+        all.map(|(node, chunks)| (node, read(chunks))).collect()
     }
 
-    /// The address that a node called us from is the likeliest to work for others too.
-    fn reorder(&self, node: NodeId, mut endpoints: Endpoints) -> Endpoints {
-        let source = self.links.source(node);
-        endpoints
-            .addresses
-            .sort_by_key(|address| Some(address.ip()) != source);
-        endpoints
+    #[test]
+    fn an_early_asker_is_welcomed_first_and_learns_of_a_departure() {
+        let mut directory = Directory::default();
+        directory.admit(&node_info(2, 2).namespace);
+        directory.locate(NodeId(0), NodeId(1)).unwrap();
+        directory.depart(NodeId(1));
+        assert!(sent(&mut directory).is_empty());
+        let welcome = Welcome {
+            on_failure: OnFailure::Abort,
+            observing: None,
+            readiness: None,
+        };
+        directory.register(NodeId(0), NamespaceId(0), welcome);
+        assert!(matches!(
+            sent(&mut directory)[..],
+            [
+                (NodeId(0), ToNode::Welcome(_)),
+                (NodeId(0), ToNode::Departed(NodeId(1)))
+            ]
+        ));
     }
 }

@@ -2,34 +2,53 @@
 //! relays when it must, and gives every verdict, so that each is given once.
 //!
 //! It never sends a node anything per node of the job, so its work is linear in their number.
+//!
+//! [`Hub`] only passes things between its components. `messages` does so for what nodes send,
+//! `failures` for ranks and nodes that are gone, and `spawning` for spawns. Every other file here is
+//! one component with private state.
 
+mod failures;
+mod messages;
+mod spawning;
+
+mod archive;
+mod console;
 mod directory;
+mod evidence;
 mod names;
+mod outages;
 mod report;
+mod rescues;
 mod spawns;
 mod stall;
+mod terminations;
 mod verdicts;
+mod waits;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use bytes::Bytes;
 
-use self::directory::Member;
+use self::archive::Archive;
+use self::console::Console;
+use self::directory::Directory;
 use self::names::Names;
+use self::outages::Outages;
+use self::report::Report;
+use self::rescues::Rescues;
 use self::spawns::Spawns;
 use self::stall::Stall;
+use self::terminations::Terminations;
 use self::verdicts::Verdicts;
-use crate::client::call::{Answer, Notification, Question, Reply, RequestId, Spawn};
-use crate::error::{ErrorKind, Result, invalid};
+use self::waits::Waits;
+use crate::client::call::{Reply, RequestId, Spawn};
+use crate::error::Result;
 use crate::job::layout::Layout;
 use crate::job::world::{Namespace, World};
 use crate::job::{NamespaceId, NodeId, Process};
-use crate::link::{Event, Identity, Links};
-use crate::message::{ToHub, ToNode, decode, encode};
-use crate::settings::Settings;
-use crate::store::table::KeyTable;
-use crate::util::chunks::Chunks;
+use crate::link::{Identity, Links};
+use crate::message::ToNode;
+use crate::settings::{Setting, Settings};
 use crate::util::text::one_line;
 use crate::util::time::{Time, earliest};
 
@@ -42,6 +61,22 @@ pub struct Launch {
     pub layout: Layout,
     /// How many ranks there is room for, spawned ones included; 0 if only these.
     pub universe: u32,
+}
+
+impl Launch {
+    /// The job's first namespace.
+    pub fn into_namespace(self) -> Namespace {
+        Namespace {
+            id: NamespaceId(0),
+            name: self.name,
+            first_node: NodeId(0),
+            universe: self.universe.max(self.layout.size()),
+            layout: self.layout,
+            parent: None,
+            host_ids: Vec::new(),
+            preset: Vec::new(),
+        }
+    }
 }
 
 /// What the hub tells its launcher.
@@ -82,31 +117,37 @@ pub enum HubEvent {
     Finished,
 }
 
+/// A rank's call that the hub has yet to answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Caller {
+    node: NodeId,
+    request: RequestId,
+    process: Process,
+}
+
 /// The hub's state machine.
 #[derive(Debug)]
 pub struct Hub {
-    /// Takes the events of connections, and has the work for transports.
-    pub links: Links,
+    links: Links,
     settings: Settings,
+    /// The settings that are to be taken from the first node that registers.
+    adoptable: Vec<&'static Setting>,
+    relies_on_scheduler: bool,
+    /// Why the job must end as soon as a rank joins.
+    deferred_failure: Option<String>,
     world: World,
-    /// Each namespace as its nodes are sent it, encoded once.
-    encoded: BTreeMap<NamespaceId, Chunks>,
-    members: Vec<Member>,
-    registered: u32,
-    departed: usize,
-    /// The keys of nodes that have left.
-    table: KeyTable,
+    console: Console,
+    directory: Directory,
+    archive: Archive,
     names: Names,
     spawns: Spawns,
+    terminations: Terminations,
+    waits: Waits,
+    rescues: Rescues,
     verdicts: Verdicts,
+    outages: Outages,
     stall: Stall,
-    /// The topics that have had their one message.
-    said: BTreeSet<Bytes>,
-    /// Warnings, and when they came.
-    warnings: Vec<(Time, NodeId, String)>,
-    ended: Option<(i32, String)>,
-    finished: bool,
-    events: VecDeque<HubEvent>,
+    report: Report,
 }
 
 impl Hub {
@@ -114,106 +155,125 @@ impl Hub {
     pub fn new(identity: Identity, launch: Launch, settings: Settings) -> Result<Self> {
         let mut hub = Self {
             links: Links::new(identity),
+            adoptable: Vec::new(),
+            relies_on_scheduler: false,
+            deferred_failure: None,
             world: World::default(),
-            encoded: BTreeMap::new(),
-            members: Vec::new(),
-            registered: 0,
-            departed: 0,
-            table: KeyTable::new(usize::MAX),
+            console: Console::default(),
+            directory: Directory::default(),
+            archive: Archive::new(settings.memory_limit),
             names: Names::new(settings.memory_limit),
             spawns: Spawns::default(),
+            terminations: Terminations::default(),
+            waits: Waits::default(),
+            rescues: Rescues::default(),
             verdicts: Verdicts::default(),
+            outages: Outages::default(),
             stall: Stall::default(),
-            said: BTreeSet::new(),
-            warnings: Vec::new(),
-            ended: None,
-            finished: false,
-            events: VecDeque::new(),
+            report: Report::default(),
             settings,
         };
-        let Launch {
-            name,
-            layout,
-            universe,
-        } = launch;
-        let universe = universe.max(layout.size());
-        hub.admit(Namespace {
-            id: NamespaceId(0),
-            name,
-            first_node: NodeId(0),
-            layout,
-            universe,
-            parent: None,
-            host_ids: Vec::new(),
-            preset: Vec::new(),
-        })?;
+        hub.admit(launch.into_namespace())?;
         Ok(hub)
     }
 
-    /// How many nodes have called in.
+    /// Says that a scheduler watches the nodes, so that one which is out of reach need only be given up
+    /// once a rank waits for it. Nodes know the site's policy better than the launcher's host may, so
+    /// `adoptable` settings are taken from the first that registers.
+    pub fn rely_on_scheduler(&mut self, adoptable: Vec<&'static Setting>) {
+        self.relies_on_scheduler = true;
+        self.adoptable = adoptable;
+    }
+
+    /// Takes the events of connections, and has the work for transports.
+    pub fn links(&mut self) -> &mut Links {
+        &mut self.links
+    }
+
+    /// The settings that are in force.
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// The namespace that a node serves.
+    pub fn namespace(&self, node: NodeId) -> Option<&Arc<Namespace>> {
+        self.world.served_by(node)
+    }
+
+    /// How many nodes have registered.
     pub fn registered(&self) -> u32 {
-        self.registered
+        self.directory.registered()
+    }
+
+    /// Whether a node has left or was given up.
+    pub fn has_departed(&self, node: NodeId) -> bool {
+        self.directory.has_departed(node)
     }
 
     /// Ends the job, unless it has ended.
-    pub fn end(&mut self, status: i32, message: &str, now: Time) {
-        if self.ended.is_none() && !self.finished {
-            let message = one_line(message);
-            self.broadcast(
-                &ToNode::End(status, message.clone()),
-                0..self.members.len() as u32,
-                now,
-            );
-            self.events.push_back(HubEvent::End {
-                status,
-                message: message.clone(),
-            });
-            self.ended = Some((status, message));
+    pub fn end(&mut self, status: i32, message: &str) {
+        let message = one_line(message);
+        if self.console.end(status, &message) {
+            let nodes = self.directory.nodes();
+            self.directory
+                .broadcast(nodes, &ToNode::End(status, message));
+        }
+    }
+
+    /// Ends the job because the hub cannot serve it. Under a scheduler, a step that uses no MPI runs on.
+    pub fn fail_if_used(&mut self, message: String) {
+        if self.relies_on_scheduler && !self.directory.is_any_open() {
+            self.deferred_failure.get_or_insert(message);
+        } else {
+            self.end(1, &message);
         }
     }
 
     /// Stops waiting for the nodes that are left.
     pub fn finish(&mut self) {
-        if !std::mem::replace(&mut self.finished, true) {
-            if self.settings.report {
-                self.events.push_back(HubEvent::Output {
-                    to_stdout: false,
-                    text: self.report().into(),
-                });
-            }
-            self.events.push_back(HubEvent::Finished);
+        if self.console.is_finished() {
+            return;
         }
+        if self.settings.report {
+            self.console.push(HubEvent::Output {
+                to_stdout: false,
+                text: self.report.summary(&self.world).into(),
+            });
+        }
+        self.console.finish();
     }
 
     /// Whether [`HubEvent::Finished`] has come.
     pub fn is_finished(&self) -> bool {
-        self.finished
+        self.console.is_finished()
     }
 
     /// Whether every node has left, and no more will come.
     pub fn is_deserted(&self) -> bool {
-        self.departed == self.members.len() && self.spawns.is_idle()
+        self.directory.is_deserted() && self.spawns.is_idle()
     }
 
-    /// Prints a line, unless one with the same topic was printed.
-    pub fn say(&mut self, topic: &str, text: &str) {
-        if self.ended.is_none() && self.said.insert(topic.to_owned().into()) {
-            self.events.push_back(HubEvent::Message(one_line(text)));
-        }
+    /// The timeline in Chrome's trace event format.
+    pub fn trace(&self) -> String {
+        self.report.trace(&self.world)
     }
 
     /// Does all that is possible and all that is due.
     pub fn advance(&mut self, now: Time) {
         loop {
             while let Some(event) = self.links.poll_event() {
-                self.link_event(event, now);
+                self.handle_link_event(event, now);
             }
             self.names.advance(now);
-            while let Some((node, request, reply)) = self.names.poll_reply() {
-                self.answer(node, request, reply, now);
+            while let Some((caller, reply)) = self.names.poll_reply() {
+                self.answer(caller, reply);
             }
-            self.judge(now);
-            self.tend_stall(now);
+            self.review_outages(now);
+            self.give_verdicts(now);
+            self.report_stalls(now);
+            while let Some((node, message)) = self.directory.poll_transmit() {
+                self.links.send(node, message, now);
+            }
             self.links.advance(now);
             if !self.links.has_events() {
                 break;
@@ -229,6 +289,7 @@ impl Hub {
         earliest([
             self.links.poll_timeout(),
             self.names.poll_timeout(),
+            self.outages.poll_timeout(),
             self.verdicts.poll_timeout(),
             self.stall.poll_timeout(),
         ])
@@ -236,186 +297,29 @@ impl Hub {
 
     /// The next piece of news for the launcher.
     pub fn poll_event(&mut self) -> Option<HubEvent> {
-        self.events.pop_front()
+        self.console.poll_event()
     }
 
     /// Whether there is any.
     pub fn has_news(&self) -> bool {
-        !self.events.is_empty()
+        self.console.has_events()
     }
 
+    /// Lets the nodes of a namespace register.
     fn admit(&mut self, namespace: Namespace) -> Result<Arc<Namespace>> {
         let namespace = Arc::new(namespace);
         self.world.insert(namespace.clone())?;
-        self.encoded
-            .insert(namespace.id, encode(&namespace, Vec::new()));
-        self.members
-            .resize_with(namespace.nodes().end as usize, Member::default);
+        self.directory.admit(&namespace);
         self.links.admit(namespace.nodes().end);
         Ok(namespace)
     }
 
-    fn link_event(&mut self, event: Event, now: Time) {
-        let (node, error) = match event {
-            Event::Message(node, bytes) => {
-                match decode(&bytes)
-                    .and_then(|(message, payload)| self.hear(node, message, payload, now))
-                {
-                    Ok(()) => return,
-                    Err(error) => (node, error),
-                }
-            }
-            Event::Broken(node, error) => {
-                self.depart(node, now);
-                (node, error)
-            }
-            Event::Lost(node, _) => return self.lose(node, "lost its daemon".into(), now),
-            Event::Unreachable(node, outage) if outage.is_refused => {
-                return self.lose(node, "lost its daemon".into(), now);
-            }
-            Event::Unreachable(node, _) => {
-                let seconds = self.settings.timeout.as_secs_f64();
-                return self.lose(
-                    node,
-                    format!("was unreachable for {seconds} s (ROLLCALL_TIMEOUT)"),
-                    now,
-                );
-            }
-            Event::NeedEndpoints(_) | Event::Invite(_) | Event::Relay(..) | Event::Fallback(..) => {
-                return;
-            }
-        };
-        self.end(
-            1,
-            &format!("the link to {} broke: {error}", self.world.host(node)),
-            now,
-        );
+    fn answer(&mut self, caller: Caller, reply: Reply) {
+        let answer = ToNode::Answer(caller.request, reply);
+        self.directory.send(caller.node, &answer);
     }
 
-    fn hear(&mut self, node: NodeId, message: ToHub, payload: Bytes, now: Time) -> Result<()> {
-        let namespace = self
-            .world
-            .served_by(node)
-            .ok_or_else(|| invalid("no such node"))?
-            .clone();
-        match message {
-            ToHub::Register(endpoints) => self.register(node, namespace.id, endpoints, now),
-            ToHub::Open(endpoints) => self.open(node, endpoints, now),
-            ToHub::Locate(other) => self.locate(node, other, now)?,
-            ToHub::Invite(other) => self.locate(other, node, now)?,
-            ToHub::Relay(other) => self.relay(node, other, payload, now)?,
-            ToHub::Fetch(fetch) => self.fetch(node, fetch, now)?,
-            ToHub::Ask(request, rank, question) => self.ask(
-                node,
-                request,
-                &namespace,
-                namespace.process(rank),
-                question,
-                now,
-            ),
-            ToHub::Notify(notification) => self.notify(notification, now)?,
-            ToHub::Print(print) => {
-                if print.topic.is_none_or(|topic| self.said.insert(topic)) {
-                    self.events.push_back(HubEvent::Output {
-                        to_stdout: print.to_stdout,
-                        text: print.text,
-                    });
-                }
-            }
-            ToHub::Abort(rank, status, message) => {
-                self.abort(namespace.process(rank), status, &message, now)
-            }
-            ToHub::Warn(topic, text) => self.warn(node, &topic, &text, now),
-            ToHub::Fallback(peer, _, _) if self.links.seems_gone(peer) => {}
-            ToHub::Fallback(_, path, text) => self.warn(node, &path.to_string(), &text, now),
-            ToHub::Fail(message) => self.end(1, &message, now),
-            ToHub::Terminations(terminations, progress) => {
-                self.record_fates(node, &namespace, terminations, progress, now)?
-            }
-            ToHub::Waiting(waiting) => self.record_waiting(node, waiting, now)?,
-            ToHub::Resumed(name) => self.verdicts.resumed(node, name),
-            ToHub::Ready(name) => self.record_ready(node, name, now),
-            ToHub::Joined(ranks) => self.stall.record_survey(node, ranks),
-            ToHub::Leave { askers, timeline } => {
-                self.table.receive(NodeId::HUB, payload)?;
-                self.members[node.0 as usize].timeline = timeline;
-                self.depart(node, now);
-                self.broadcast(
-                    &ToNode::Departed(node),
-                    askers.into_iter().map(|asker| asker.0),
-                    now,
-                );
-            }
-        }
-        Ok(())
-    }
-
-    fn ask(
-        &mut self,
-        node: NodeId,
-        request: RequestId,
-        namespace: &Namespace,
-        caller: Process,
-        question: Question,
-        now: Time,
-    ) {
-        let caller = (namespace.name.clone(), caller.rank);
-        let reply = match question {
-            Question::Publish { entries, once, .. } => self.names.publish(&caller, entries, once),
-            Question::Unpublish(keys) => self.names.unpublish(&caller, &keys),
-            Question::Lookup(keys, wait) => {
-                return self.names.look_up(node, request, keys, wait, now);
-            }
-            Question::Spawn(spawn) => {
-                return self.request_spawn(node, request, caller, spawn, now);
-            }
-            Question::Namespace(name) => {
-                let found = self.world.named(&name).cloned().map(Answer::Namespace);
-                found.ok_or_else(|| ErrorKind::NotFound.because("no such namespace in this job"))
-            }
-        };
-        self.answer(node, request, reply, now);
-    }
-
-    fn warn(&mut self, node: NodeId, topic: &str, text: &str, now: Time) {
-        self.say(topic, text);
-        if self.is_observing() && self.warnings.len() < self.members.len() * 4 {
-            self.warnings.push((now, node, one_line(text)));
-        }
-    }
-
-    fn notify(&mut self, notification: Notification, now: Time) -> Result<()> {
-        let nodes = match &notification.audience {
-            Some(audience) => audience.nodes(&self.world)?,
-            None => self
-                .world
-                .iter()
-                .map(|namespace| namespace.nodes())
-                .collect(),
-        };
-        let message = encode(&ToNode::Notify(notification), Vec::new());
-        nodes
-            .into_iter()
-            .flatten()
-            .for_each(|node| self.send(NodeId(node), message.clone(), now));
-        Ok(())
-    }
-
-    fn answer(&mut self, node: NodeId, request: RequestId, reply: Reply, now: Time) {
-        self.tell(node, &ToNode::Answer(request, reply), now);
-    }
-
-    fn tell(&mut self, node: NodeId, message: &ToNode, now: Time) {
-        self.send(node, encode(message, Vec::new()), now);
-    }
-
-    fn broadcast(&mut self, message: &ToNode, nodes: impl IntoIterator<Item = u32>, now: Time) {
-        let message = encode(message, Vec::new());
-        nodes
-            .into_iter()
-            .for_each(|node| self.send(NodeId(node), message.clone(), now));
-    }
-
+    /// Whether nodes are to record a timeline.
     fn is_observing(&self) -> bool {
         self.settings.report || self.settings.trace.is_some()
     }

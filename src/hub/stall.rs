@@ -1,13 +1,16 @@
-//! One message when start-up stalls: who is missing, where, and what we know of each.
+//! One message when start-up stalls, and one when any later wait lasts very long: who is missing,
+//! where, and what we know of each.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::Hub;
-use crate::fence::FenceName;
+use super::directory::Directory;
+use super::evidence::Evidence;
+use super::waits::{Wait, WaitId, Waits};
 use crate::job::participants::Participants;
-use crate::job::{NodeId, Rank};
-use crate::message::ToNode;
+use crate::job::{NodeId, Process};
+use crate::message::Stage;
+use crate::settings::Settings;
 use crate::store::SLOW;
 use crate::util::text::ranges;
 use crate::util::time::{Time, Timers};
@@ -16,120 +19,243 @@ use crate::util::time::{Time, Timers};
 const SURVEY: Duration = Duration::from_millis(500);
 const MOST_LISTED: usize = 16;
 
+#[derive(Debug, PartialEq, Eq)]
+pub enum Finding {
+    /// These nodes are to be asked which of their ranks have joined.
+    Survey(Vec<NodeId>),
+    Message(String),
+}
+
+/// Each is reported once in a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Kind {
+    StartUp,
+    Later,
+}
+
+impl Kind {
+    fn patience(self, settings: &Settings) -> Duration {
+        match self {
+            Self::StartUp => settings.stall_notice,
+            Self::Later => settings.long_wait_notice(),
+        }
+    }
+
+    fn due(self, wait: &Wait, settings: &Settings) -> Time {
+        // A wait is that old already when the hub learns of it.
+        wait.since + self.patience(settings).saturating_sub(SLOW)
+    }
+}
+
+#[derive(Debug)]
+struct Survey {
+    id: WaitId,
+    kind: Kind,
+    until: Time,
+    joined: BTreeMap<NodeId, Participants>,
+}
+
 #[derive(Debug, Default)]
 pub struct Stall {
-    timers: Timers<FenceName>,
-    /// The wait that is being looked into, and until when.
-    surveying: Option<(FenceName, Time)>,
-    joined: BTreeMap<NodeId, Participants>,
-    reported: bool,
+    timers: Timers<(WaitId, Kind)>,
+    /// What has a timer, since every node of a wait reports it.
+    watched: BTreeSet<(WaitId, Kind)>,
+    survey: Option<Survey>,
+    reported: BTreeSet<Kind>,
 }
 
 impl Stall {
-    /// Only a first fence can be part of start-up.
-    pub fn watch(&mut self, name: FenceName, limit: Duration, now: Time) {
-        if name.generation == 0 && !self.reported {
-            self.timers.set(now + limit.saturating_sub(SLOW), name);
+    pub fn watch(&mut self, id: WaitId, waits: &Waits, settings: &Settings) {
+        let Some(wait) = waits.get(id) else {
+            return;
+        };
+        // Any first fence or get may be waiting for a rank that has not even joined.
+        let may_be_start_up = match id {
+            WaitId::Fence(name) => name.generation == 0 || wait.is_start_up,
+            WaitId::Get(_) => true,
+        };
+        if may_be_start_up {
+            self.set_timer(id, Kind::StartUp, wait, settings);
         }
+        self.set_timer(id, Kind::Later, wait, settings);
     }
 
-    pub fn record_survey(&mut self, node: NodeId, joined: Participants) {
-        self.joined.insert(node, joined);
+    pub fn handle_survey(&mut self, node: NodeId, joined: Participants) {
+        if let Some(survey) = &mut self.survey {
+            survey.joined.insert(node, joined);
+        }
     }
 
     pub fn poll_timeout(&self) -> Option<Time> {
-        self.surveying
-            .map(|(_, until)| until)
-            .or(self.timers.next())
+        match &self.survey {
+            Some(survey) => Some(survey.until),
+            None => self.timers.next(),
+        }
+    }
+
+    pub fn poll(
+        &mut self,
+        evidence: &Evidence<'_>,
+        directory: &Directory,
+        now: Time,
+    ) -> Option<Finding> {
+        if let Some(survey) = self.survey.take_if(|survey| survey.until <= now)
+            && let Some(message) = survey.describe(evidence, directory)
+        {
+            self.reported.insert(survey.kind);
+            // One wait gets one message, however long it lasts.
+            self.watched.remove(&(survey.id, Kind::Later));
+            return Some(Finding::Message(message));
+        }
+        while self.survey.is_none() {
+            let (id, kind) = self.timers.due(now)?;
+            let is_wanted = self.watched.remove(&(id, kind)) && !self.reported.contains(&kind);
+            let Some(wait) = evidence.waits.get(id).filter(|_| is_wanted) else {
+                continue;
+            };
+            if now < kind.due(wait, evidence.settings) {
+                // This is a later get of the same rank's keys.
+                self.set_timer(id, kind, wait, evidence.settings);
+                continue;
+            }
+            self.survey = Some(Survey {
+                id,
+                kind,
+                until: now + SURVEY,
+                joined: BTreeMap::new(),
+            });
+            return Some(Finding::Survey(wait.nodes.clone()));
+        }
+        None
+    }
+
+    fn set_timer(&mut self, id: WaitId, kind: Kind, wait: &Wait, settings: &Settings) {
+        if !self.reported.contains(&kind) && self.watched.insert((id, kind)) {
+            self.timers.set(kind.due(wait, settings), (id, kind));
+        }
     }
 }
 
-impl Hub {
-    pub(super) fn tend_stall(&mut self, now: Time) {
-        if let Some((name, _)) = self.stall.surveying.take_if(|(_, until)| *until <= now)
-            && let Some(message) = self.describe_stall(name)
-        {
-            self.say("stall", &message);
-            self.stall = Stall {
-                reported: true,
-                ..Stall::default()
-            };
+impl Survey {
+    /// `None` if the wait is over, or turns out to be no part of start-up when only that is due.
+    fn describe(&self, evidence: &Evidence<'_>, directory: &Directory) -> Option<String> {
+        let wait = evidence.waits.get(self.id)?;
+        let waiting = wait.waiting();
+        let mut missing: BTreeMap<(NodeId, &str), Vec<u32>> = BTreeMap::new();
+        let mut is_start_up = wait.is_start_up;
+        for rank in wait.awaited.iter().filter(|rank| !waiting.contains(*rank)) {
+            let node = evidence.world.node_of(rank)?;
+            is_start_up |= self.has_joined(node, rank) != Some(true);
+            let state = self.state(node, rank, evidence, directory);
+            missing.entry((node, state)).or_default().push(rank.rank.0);
         }
-        while self.stall.surveying.is_none()
-            && let Some(name) = self.stall.timers.due(now)
-        {
-            if let Some(Ok(nodes)) = self
-                .verdicts
-                .waits
-                .get(&name)
-                .map(|wait| wait.participants.nodes(&self.world))
-            {
-                self.stall.joined.clear();
-                self.stall.surveying = Some((name, now + SURVEY));
-                self.broadcast(&ToNode::Survey, nodes.into_iter().flatten(), now);
-            }
-        }
+        let list = list(&missing, evidence);
+        let seconds = self.kind.patience(evidence.settings).as_secs_f64();
+        let subject = match waiting.iter().count() {
+            1 => "1 rank is".into(),
+            count => format!("{count} ranks are"),
+        };
+        let what = match (self.kind, self.id) {
+            (Kind::StartUp, _) if is_start_up => "start-up has stalled",
+            (Kind::StartUp, WaitId::Fence(_)) => return None,
+            (_, WaitId::Get(_)) => "a get has lasted",
+            (Kind::Later, WaitId::Fence(_)) => "a fence, such as that of MPI_Finalize, has lasted",
+        };
+        Some(format!(
+            "{what} for {seconds} s; {subject} still waiting for {list}"
+        ))
     }
 
-    fn describe_stall(&self, name: FenceName) -> Option<String> {
-        let wait = self.verdicts.waits.get(&name)?;
-        let entered = Participants::new(
-            wait.entered
-                .values()
-                .flat_map(|ranks| ranks.ranges().iter().cloned()),
-        );
-        let mut missing: BTreeMap<(NodeId, &str), Vec<Rank>> = BTreeMap::new();
-        let mut is_start_up = wait.is_start_up;
-        for rank in wait
-            .participants
-            .iter()
-            .filter(|rank| !entered.contains(*rank))
-        {
-            let node = self.world.node_of(rank)?;
-            let joined = self
-                .stall
-                .joined
-                .get(&node)
-                .map(|joined| joined.contains(rank));
-            is_start_up |= joined != Some(true);
-            let state = match joined {
-                _ if self.verdicts.gone.contains_key(&rank) => "gone",
-                _ if self.members[node.0 as usize].registered_at.is_none() => {
-                    "the node has not called in"
-                }
-                None => "the node does not answer",
-                Some(false) => "running, but not yet in MPI_Init",
-                Some(true) => "joined, but not yet as far as the others",
+    /// `None` if its node has not answered.
+    fn has_joined(&self, node: NodeId, rank: Process) -> Option<bool> {
+        Some(self.joined.get(&node)?.contains(rank))
+    }
+
+    fn state(
+        &self,
+        node: NodeId,
+        rank: Process,
+        evidence: &Evidence<'_>,
+        directory: &Directory,
+    ) -> &'static str {
+        if let Some(termination) = evidence.terminations.get(rank) {
+            let lingers = termination.stage == Stage::Joined && termination.exit.is_none();
+            return if lingers {
+                "its program is gone"
+            } else {
+                "gone"
             };
-            missing.entry((node, state)).or_default().push(rank.rank);
         }
-        let group = |((node, state), ranks): (&(NodeId, &str), &Vec<Rank>)| {
-            let plural = if ranks.len() == 1 { "" } else { "s" };
-            format!(
-                "rank{plural} {} on {} ({state})",
-                ranges(ranks.iter().map(|rank| rank.0)),
-                self.world.host(*node)
-            )
+        match self.has_joined(node, rank) {
+            None if !directory.is_registered(node) => "the node has not called in",
+            None => "the node does not answer",
+            Some(false) => "running, but not yet in MPI_Init",
+            Some(true) => "joined, but not yet as far as the others",
+        }
+    }
+}
+
+/// `ranks 4-5 on n2 (gone), rank 9 on n3 (the node does not answer)`.
+fn list(missing: &BTreeMap<(NodeId, &str), Vec<u32>>, evidence: &Evidence<'_>) -> String {
+    if missing.is_empty() {
+        return "the network, since every rank has arrived".into();
+    }
+    let mut items = Vec::new();
+    for ((node, state), ranks) in missing.iter().take(MOST_LISTED) {
+        let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
+        let (ranks, host) = (ranges(ranks.iter().copied()), evidence.world.host(*node));
+        items.push(format!("{noun} {ranks} on {host} ({state})"));
+    }
+    let more: usize = missing.values().skip(MOST_LISTED).map(Vec::len).sum();
+    if more > 0 {
+        items.push(format!("{more} more ranks"));
+    }
+    items.join(", ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fence::FenceName;
+    use crate::hub::spawns::Spawns;
+    use crate::hub::terminations::Terminations;
+    use crate::testing::{process, world};
+
+    /// The messages and their times in seconds, if rank 0 waits for ever for rank 1, which has joined.
+    fn messages(is_start_up: bool) -> Vec<(u64, String)> {
+        let (id, mut waits) = (WaitId::Fence(FenceName::FIRST), Waits::default());
+        let both = Participants::of([process(0), process(1)]);
+        waits.begin(id, both.clone(), vec![NodeId(0), NodeId(1)], SLOW);
+        waits.enter(id, NodeId(0), Participants::of([process(0)]));
+        if is_start_up {
+            waits.mark_start_up(id);
+        }
+        let evidence = Evidence {
+            settings: &Settings::default(),
+            world: &world(2, 2),
+            terminations: &Terminations::default(),
+            waits: &waits,
+            spawns: &Spawns::default(),
         };
-        let mut list: Vec<_> = missing.iter().take(MOST_LISTED).map(group).collect();
-        let more: usize = missing.values().skip(MOST_LISTED).map(Vec::len).sum();
-        list.extend((more > 0).then(|| format!("{more} more ranks")));
-        let list = if list.is_empty() {
-            "the network, since every rank has arrived".into()
-        } else {
-            list.join(", ")
-        };
-        let (seconds, waiting) = (
-            self.settings.stall_notice.as_secs_f64(),
-            entered.iter().count(),
-        );
-        let subject = if waiting == 1 {
-            "1 rank is".into()
-        } else {
-            format!("{waiting} ranks are")
-        };
-        is_start_up.then(|| {
-            format!("start-up has stalled for {seconds} s; {subject} still waiting for {list}")
-        })
+        let (mut stall, mut messages) = (Stall::default(), Vec::new());
+        stall.watch(id, &waits, evidence.settings);
+        while let Some(now) = stall.poll_timeout() {
+            match stall.poll(&evidence, &Directory::default(), now) {
+                Some(Finding::Survey(_)) => stall.handle_survey(NodeId(1), both.clone()),
+                Some(Finding::Message(text)) => messages.push((now.as_secs(), text)),
+                None => {}
+            }
+        }
+        messages
+    }
+
+    #[test]
+    fn a_wait_is_reported_once_and_sooner_during_start_up() {
+        let rest =
+            "1 rank is still waiting for rank 1 on n2 (joined, but not yet as far as the others)";
+        let early = format!("start-up has stalled for 30 s; {rest}");
+        let late = format!("a fence, such as that of MPI_Finalize, has lasted for 300 s; {rest}");
+        assert_eq!(messages(true), [(30, early)]);
+        assert_eq!(messages(false), [(300, late)]);
     }
 }

@@ -1,417 +1,314 @@
-//! Wait for the living, never for the dead.
+//! When a death or an abort ends the job, with which status, and in which words.
 //!
-//! Nodes report the ranks that are gone, and the fences and gets that are slow. A rank that is gone
-//! ends the job if it had joined and not finalized, or if one of those waits needs it. With
-//! `on_failure=continue`, the survivors are told instead, and the hub completes their fences.
+//! The first rank to go is the likeliest cause, so suspects are judged in order, and before any abort
+//! that followed them. While a rank's program is dead and its wrapper script still runs, all verdicts
+//! wait: the wrapper may be saving logs, and only it has the status.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::Hub;
-use crate::error::{Result, invalid};
-use crate::fence::{FenceId, FenceName, Waiting};
-use crate::job::participants::Participants;
-use crate::job::world::Namespace;
-use crate::job::{Exit, NodeId, Process, Rank};
-use crate::message::{Stage, Termination, ToNode};
-use crate::pmix::death_notice;
+use super::evidence::{Evidence, status_note};
+use crate::job::{Exit, NamespaceId, Process};
+use crate::message::Abort;
 use crate::settings::OnFailure;
 use crate::util::time::Time;
 
-/// Between a suspicion and the verdict: time for the exit status to arrive, for the others to say
-/// that they wait, and for a job whose ranks all exit to do so in peace.
+/// Between a suspicion and the verdict: time for the others to say that they wait, and for a job whose
+/// ranks all exit to do so in peace.
 const GRACE: Duration = Duration::from_millis(400);
+/// How long verdicts wait for a wrapper before the user is told why.
+const WRAPPER_NOTICE: Duration = Duration::from_secs(2);
+/// What Open MPI gives as the message of a plain `MPI_Abort`.
+const NO_MESSAGE: &str = "N/A";
 
-/// A slow fence or get.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Ruling {
+    /// A line for the user while the verdict waits.
+    Notice(String),
+    EndJob {
+        status: i32,
+        message: String,
+    },
+    /// The rank was no longer connected to its parents, who go on.
+    EndSpawn {
+        namespace: NamespaceId,
+        status: i32,
+        message: String,
+    },
+}
+
+/// Verdicts are due, and wait for a wrapper.
 #[derive(Debug)]
-pub struct Wait {
-    pub participants: Participants,
-    pub entered: BTreeMap<NodeId, Participants>,
-    pub is_start_up: bool,
-    is_get: bool,
+struct Hold {
+    notice_at: Option<Time>,
+    until: Time,
 }
 
 #[derive(Debug, Default)]
 pub struct Verdicts {
-    pub gone: BTreeMap<Process, Termination>,
-    /// What became of the nodes that were lost.
-    lost: BTreeMap<NodeId, String>,
-    /// The next generation of each series of fences, on the nodes that have ranks gone.
-    progress: BTreeMap<(NodeId, FenceId), u64>,
-    pub waits: BTreeMap<FenceName, Wait>,
-    waits_of: BTreeSet<(NodeId, FenceName)>,
-    /// Earliest first, since the first to go is the likeliest cause.
+    /// Each with the time when it is judged.
     suspects: VecDeque<(Time, Process)>,
-    /// Fences that we are completing: their nodes, and those of them that are not ready.
-    rescues: BTreeMap<FenceName, (Vec<u32>, BTreeSet<NodeId>)>,
+    aborts: VecDeque<(Process, Abort)>,
+    hold: Option<Hold>,
+    has_ended_job: bool,
 }
 
 impl Verdicts {
+    pub fn suspect(&mut self, rank: Process, is_lost: bool, now: Time) {
+        // A lost node has had its grace already.
+        if is_lost {
+            self.suspects.push_front((now, rank));
+        } else {
+            self.suspects.push_back((now + GRACE, rank));
+        }
+    }
+
+    pub fn handle_abort(&mut self, rank: Process, abort: Abort) {
+        self.aborts.push_back((rank, abort));
+    }
+
     pub fn poll_timeout(&self) -> Option<Time> {
-        self.suspects.front().map(|(time, _)| *time)
-    }
-
-    pub fn resumed(&mut self, node: NodeId, name: FenceName) {
-        self.waits_of.remove(&(node, name));
-        if self
-            .waits
-            .get_mut(&name)
-            .is_some_and(|wait| wait.entered.remove(&node).is_some() && wait.entered.is_empty())
-        {
-            self.waits.remove(&name);
+        match &self.hold {
+            Some(hold) => Some(hold.notice_at.unwrap_or(hold.until).min(hold.until)),
+            None => self.suspects.front().map(|(time, _)| *time),
         }
     }
 
-    /// Drops a departed node's waits. Returns the rescues that may still count on it.
-    pub fn forget(&mut self, node: NodeId) -> Vec<FenceName> {
-        let own = self
-            .waits_of
-            .range((node, FenceName::FIRST)..)
-            .take_while(|(other, _)| *other == node);
-        for (_, name) in own.copied().collect::<Vec<_>>() {
-            self.resumed(node, name);
+    /// The next ruling that is due.
+    pub fn poll_ruling(&mut self, evidence: &Evidence<'_>, now: Time) -> Option<Ruling> {
+        if self.has_ended_job {
+            self.suspects.clear();
+            self.aborts.clear();
         }
-        self.rescues.keys().copied().collect()
+        while self.is_due(now) {
+            if self.drop_needless_suspect(evidence) {
+                continue;
+            }
+            if let Some(wrapper) = self.awaited_wrapper(evidence, now) {
+                return self.poll_notice(wrapper, evidence, now);
+            }
+            if let Some(ruling) = self.judge_next(evidence) {
+                self.has_ended_job = matches!(ruling, Ruling::EndJob { .. });
+                return Some(ruling);
+            }
+        }
+        self.hold = None;
+        None
+    }
+
+    fn is_due(&self, now: Time) -> bool {
+        let is_suspect_due = self.suspects.front().is_some_and(|(time, _)| *time <= now);
+        is_suspect_due || !self.aborts.is_empty()
+    }
+
+    /// If every rank is gone, the job ends by itself, and the launcher sees each status.
+    fn drop_needless_suspect(&mut self, evidence: &Evidence<'_>) -> bool {
+        let Some(&(_, rank)) = self.suspects.front() else {
+            return false;
+        };
+        let is_lost = evidence
+            .terminations
+            .loss_of(rank, evidence.world)
+            .is_some();
+        let is_needless = self.aborts.is_empty() && !is_lost && evidence.is_everyone_gone();
+        if is_needless {
+            self.suspects.pop_front();
+        }
+        is_needless
+    }
+
+    /// The rank whose wrapper the verdicts must still wait for.
+    fn awaited_wrapper(&mut self, evidence: &Evidence<'_>, now: Time) -> Option<Process> {
+        if evidence.settings.on_failure == OnFailure::Continue {
+            return None;
+        }
+        let rank = evidence.terminations.first_lingering()?;
+        let hold = self.hold.get_or_insert(Hold {
+            notice_at: Some(now + WRAPPER_NOTICE),
+            until: now + evidence.settings.timeout,
+        });
+        (now < hold.until).then_some(rank)
+    }
+
+    fn poll_notice(&mut self, rank: Process, evidence: &Evidence<'_>, now: Time) -> Option<Ruling> {
+        self.hold.as_mut()?.notice_at.take_if(|time| *time <= now)?;
+        Some(Ruling::Notice(format!(
+            "the MPI program of {} ended before it finalized, but the process that started it still \
+             runs; the job ends when that exits, or after {} s (ROLLCALL_TIMEOUT)",
+            evidence.world.describe(rank),
+            evidence.settings.timeout.as_secs_f64()
+        )))
+    }
+
+    fn judge_next(&mut self, evidence: &Evidence<'_>) -> Option<Ruling> {
+        let Some((_, suspect)) = self.suspects.pop_front() else {
+            let (rank, abort) = self.aborts.pop_front()?;
+            return judge_abort(rank, &abort, evidence);
+        };
+        // MPICH exits right after its abort, which says more than the exit.
+        match self.aborts.iter().find(|(rank, _)| *rank == suspect) {
+            Some((_, abort)) => judge_abort(suspect, abort, evidence),
+            None => judge_suspect(suspect, evidence),
+        }
     }
 }
 
-impl Hub {
-    pub(super) fn record_fates(
-        &mut self,
-        node: NodeId,
-        namespace: &Namespace,
-        terminations: Vec<(Rank, Option<Termination>)>,
-        progress: Vec<FenceName>,
-        now: Time,
-    ) -> Result<()> {
-        self.verdicts.progress.extend(
-            progress
-                .into_iter()
-                .map(|name| ((node, name.id), name.generation)),
-        );
-        for (rank, termination) in terminations {
-            match termination {
-                _ if namespace.node_of(rank) != Some(node) => {
-                    return Err(invalid(format!("rank {rank} is not its own")));
-                }
-                Some(termination) => self.record_gone(namespace, rank, termination, now)?,
-                None => drop(self.verdicts.gone.remove(&namespace.process(rank))),
-            }
-        }
-        Ok(())
+fn judge_abort(rank: Process, abort: &Abort, evidence: &Evidence<'_>) -> Option<Ruling> {
+    if evidence.spawns.is_dismissed(rank.namespace) {
+        return None;
     }
-
-    /// A node is gone without a word, and its ranks with it.
-    pub(super) fn lose(&mut self, node: NodeId, how: String, now: Time) {
-        let Some(namespace) = self.world.served_by(node).cloned() else {
-            return;
-        };
-        self.verdicts.lost.insert(node, how);
-        self.depart(node, now);
-        let stage = if self.members[node.0 as usize].endpoints.is_some() {
-            Stage::Joined
-        } else {
-            Stage::Expected
-        };
-        for rank in namespace.ranks_on(node) {
-            let termination = self
-                .verdicts
-                .gone
-                .get(&namespace.process(rank))
-                .copied()
-                .unwrap_or(Termination { stage, exit: None });
-            if let Err(error) = self.record_gone(&namespace, rank, termination, now) {
-                self.end(1, &error.message, now);
-            }
-        }
+    let who = evidence.world.describe(rank);
+    let what = if abort.is_detached { "" } else { " the job" };
+    let mut message = format!("{who} aborted{what} with status {}", abort.status);
+    if !abort.message.is_empty() && abort.message != NO_MESSAGE {
+        message = format!("{message}: {}", abort.message);
     }
+    Some(ruling(rank, abort.is_detached, abort.status, message))
+}
 
-    pub(super) fn record_waiting(
-        &mut self,
-        node: NodeId,
-        waiting: Waiting,
-        now: Time,
-    ) -> Result<()> {
-        let Waiting {
-            name,
-            participants,
-            entered,
-            is_start_up,
-            is_get,
-            ..
-        } = waiting;
-        self.verdicts.waits_of.insert((node, name));
-        if let Some(wait) = self.verdicts.waits.get_mut(&name) {
-            wait.entered.insert(node, entered);
-            return Ok(());
-        }
-        participants.nodes(&self.world)?;
-        let wait = Wait {
-            participants,
-            entered: BTreeMap::from([(node, entered)]),
-            is_start_up,
-            is_get,
-        };
-        let ranges = wait
-            .participants
-            .ranges()
-            .iter()
-            .filter(|(_, ranks)| !ranks.is_empty());
-        let bound = |namespace, rank| Process {
-            namespace,
-            rank: Rank(rank),
-        };
-        let mut gone = ranges.flat_map(|(id, ranks)| {
-            self.verdicts
-                .gone
-                .range(bound(*id, ranks.start)..bound(*id, ranks.end))
-        });
-        let missing = gone
-            .find(|(rank, _)| self.lacks(name, &wait, **rank))
-            .map(|(rank, _)| *rank);
-        self.verdicts.waits.insert(name, wait);
-        self.stall.watch(name, self.settings.stall_notice, now);
-        missing.map_or(Ok(()), |rank| self.react(name, rank, now))
+/// `None` if the rank is back, or if nobody needs it any more.
+fn judge_suspect(rank: Process, evidence: &Evidence<'_>) -> Option<Ruling> {
+    let termination = evidence.terminations.get(rank)?;
+    let waiting = evidence.waiting_for(rank);
+    let consequence = match waiting.len() {
+        0 if !evidence.is_fatal(rank, termination) => return None,
+        0 => String::new(),
+        1 => "; 1 rank was waiting for it".into(),
+        count => format!("; {count} ranks were waiting for it"),
+    };
+    let is_sibling = |other: &Process| other.namespace == rank.namespace;
+    let is_confined = termination.is_detached && waiting.iter().all(is_sibling);
+    let is_lost = evidence
+        .terminations
+        .loss_of(rank, evidence.world)
+        .is_some();
+    // Its exit will make it a suspect again.
+    if is_confined && termination.exit.is_none() && !is_lost {
+        return None;
     }
+    let status = termination.exit.and_then(Exit::failure).unwrap_or(1);
+    let message = evidence.describe(rank, termination) + &consequence + &status_note(termination);
+    Some(ruling(rank, is_confined, status, message))
+}
 
-    pub(super) fn record_ready(&mut self, node: NodeId, name: FenceName, now: Time) {
-        let Some((_, unready)) = self.verdicts.rescues.get_mut(&name) else {
-            return;
-        };
-        unready.remove(&node);
-        if unready.is_empty() {
-            let nodes = self.verdicts.rescues.remove(&name).map(|(nodes, _)| nodes);
-            self.broadcast(&ToNode::Resolve(name), nodes.unwrap_or_default(), now);
-        }
-    }
-
-    /// A rank that aborts because another died is not the cause.
-    pub(super) fn abort(&mut self, rank: Process, status: i32, words: &str, now: Time) {
-        let mut suspects = self
-            .verdicts
-            .suspects
-            .iter()
-            .map(|(_, suspect)| *suspect)
-            .filter(|suspect| *suspect != rank);
-        let (status, message) = suspects
-            .find_map(|suspect| self.verdict(suspect))
-            .unwrap_or_else(|| {
-                let words = if words.is_empty() || words == "N/A" {
-                    String::new()
-                } else {
-                    format!(": {words}")
-                };
-                (
-                    status,
-                    format!(
-                        "{} aborted the job with status {status}{words}",
-                        self.world.describe(rank)
-                    ),
-                )
-            });
-        self.end(status, &message, now);
-    }
-
-    /// Whether a wait for this rank's keys is bound to end in a verdict.
-    pub(super) fn dooms_those_who_wait(&self, rank: Process) -> bool {
-        self.settings.on_failure == OnFailure::Abort
-            && self
-                .verdicts
-                .gone
-                .get(&rank)
-                .is_some_and(|termination| termination.stage != Stage::Finalized)
-    }
-
-    /// Gives the verdicts that are due.
-    pub(super) fn judge(&mut self, now: Time) {
-        while let Some((_, suspect)) = self
-            .verdicts
-            .suspects
-            .pop_front_if(|(time, _)| *time <= now)
-        {
-            let ranks: usize = self
-                .world
-                .iter()
-                .map(|namespace| namespace.layout.size() as usize)
-                .sum();
-            let is_lost = self
-                .world
-                .node_of(suspect)
-                .is_some_and(|node| self.verdicts.lost.contains_key(&node));
-            if let Some((status, message)) = self
-                .verdict(suspect)
-                .filter(|_| is_lost || self.verdicts.gone.len() < ranks)
-            {
-                self.end(status, &message, now);
-                self.verdicts.suspects.clear();
-            }
-        }
-    }
-
-    fn record_gone(
-        &mut self,
-        namespace: &Namespace,
-        rank: Rank,
-        termination: Termination,
-        now: Time,
-    ) -> Result<()> {
-        let process = namespace.process(rank);
-        let is_news = self.verdicts.gone.insert(process, termination).is_none();
-        if self.settings.on_failure == OnFailure::Continue {
-            if is_news && termination.stage == Stage::Joined {
-                self.say(
-                    "death",
-                    &format!(
-                        "{}; the job continues",
-                        self.describe_fate(process, termination)
-                    ),
-                );
-                self.notify(death_notice(&namespace.name, rank), now)?;
-            }
-        } else if self.is_fatal(process, termination) {
-            self.suspect(process, now);
-        }
-        let lacking = self
-            .verdicts
-            .waits
-            .iter()
-            .filter(|(name, wait)| self.lacks(**name, wait, process));
-        lacking
-            .map(|(name, _)| *name)
-            .collect::<Vec<_>>()
-            .into_iter()
-            .try_for_each(|name| self.react(name, process, now))
-    }
-
-    fn suspect(&mut self, rank: Process, now: Time) {
-        // A lost node has had its grace already.
-        match self
-            .world
-            .node_of(rank)
-            .is_some_and(|node| self.verdicts.lost.contains_key(&node))
-        {
-            true => self.verdicts.suspects.push_front((now, rank)),
-            false => self.verdicts.suspects.push_back((now + GRACE, rank)),
-        }
-    }
-
-    /// Whether this termination ends the job even if we see nobody waiting.
-    fn is_fatal(&self, rank: Process, termination: Termination) -> bool {
-        let failed = termination.exit.and_then(Exit::failure).is_some();
-        match termination.stage {
-            Stage::Joined => true,
-            Stage::Expected if self.spawns.awaited.contains(&rank.namespace) => true,
-            _ => failed && self.settings.kill_on_bad_exit,
-        }
-    }
-
-    /// Whether a wait needs a rank that is gone. One that has been through the fence is not needed,
-    /// although the release may still be on its way to others.
-    fn lacks(&self, name: FenceName, wait: &Wait, rank: Process) -> bool {
-        let next = self
-            .world
-            .node_of(rank)
-            .and_then(|node| self.verdicts.progress.get(&(node, name.id)));
-        let is_lost = self
-            .world
-            .node_of(rank)
-            .is_some_and(|node| self.verdicts.lost.contains_key(&node));
-        let is_through = !is_lost && next.is_some_and(|next| *next > name.generation);
-        wait.participants.contains(rank)
-            && if wait.is_get {
-                self.dooms_those_who_wait(rank)
-            } else {
-                !is_through
-            }
-    }
-
-    fn react(&mut self, name: FenceName, rank: Process, now: Time) -> Result<()> {
-        if self.settings.on_failure == OnFailure::Abort {
-            self.suspect(rank, now);
-            return Ok(());
-        }
-        let Some(wait) = self
-            .verdicts
-            .waits
-            .get(&name)
-            .filter(|_| !self.verdicts.rescues.contains_key(&name))
-        else {
-            return Ok(());
-        };
-        let nodes = wait.participants.nodes(&self.world)?.into_iter().flatten();
-        let nodes: Vec<_> = nodes
-            .filter(|node| !self.members[*node as usize].has_departed)
-            .collect();
-        self.broadcast(
-            &ToNode::Rescue(name, wait.participants.clone()),
-            nodes.clone(),
-            now,
-        );
-        self.verdicts.rescues.insert(
-            name,
-            (nodes.clone(), nodes.into_iter().map(NodeId).collect()),
-        );
-        Ok(())
-    }
-
-    /// The status and message with which a suspect ends the job, if it still does.
-    fn verdict(&self, suspect: Process) -> Option<(i32, String)> {
-        let termination = *self.verdicts.gone.get(&suspect)?;
-        let waits = self
-            .verdicts
-            .waits
-            .iter()
-            .filter(|(name, wait)| self.lacks(**name, wait, suspect));
-        let entered = waits
-            .flat_map(|(_, wait)| wait.entered.values())
-            .flat_map(|ranks| ranks.ranges().iter().cloned());
-        let waiting = Participants::new(entered)
-            .iter()
-            .filter(|rank| !self.verdicts.gone.contains_key(rank))
-            .count();
-        let consequence = match waiting {
-            0 if !self.is_fatal(suspect, termination) => return None,
-            0 => String::new(),
-            1 => "; 1 rank was waiting for it".into(),
-            _ => format!("; {waiting} ranks were waiting for it"),
-        };
-        let code = match termination.exit {
-            Some(Exit::Code(code @ 1..)) if termination.stage != Stage::Finalized => {
-                format!(" (its exit status was {code})")
-            }
-            _ => String::new(),
-        };
-        let status = termination.exit.and_then(Exit::failure).unwrap_or(1);
-        Some((
+fn ruling(rank: Process, is_confined: bool, status: i32, message: String) -> Ruling {
+    if is_confined {
+        Ruling::EndSpawn {
+            namespace: rank.namespace,
             status,
-            format!(
-                "{}{consequence}{code}",
-                self.describe_fate(suspect, termination)
-            ),
-        ))
+            message,
+        }
+    } else {
+        Ruling::EndJob { status, message }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::hub::spawns::Spawns;
+    use crate::hub::terminations::Terminations;
+    use crate::hub::waits::Waits;
+    use crate::job::world::World;
+    use crate::message::{Stage, Termination};
+    use crate::settings::Settings;
+    use crate::testing::{process, seconds, world};
+
+    /// A job of three ranks.
+    struct Job {
+        world: World,
+        terminations: Terminations,
+        verdicts: Verdicts,
     }
 
-    fn describe_fate(&self, rank: Process, termination: Termination) -> String {
-        let lost = self
-            .world
-            .node_of(rank)
-            .and_then(|node| Some((node, self.verdicts.lost.get(&node)?)));
-        if let Some((node, how)) = lost.filter(|_| termination.exit.is_none()) {
-            return format!("node {} {how}", self.world.host(node));
-        }
-        let how = match (termination.exit, termination.stage) {
-            (None, _) => "closed its connection".into(),
-            (Some(Exit::Signal(signal)), _) => format!("was killed by signal {signal}"),
-            (Some(Exit::Code(code @ 1..)), Stage::Finalized) => {
-                format!("exited with status {code}")
+    impl Job {
+        fn new() -> Self {
+            Self {
+                world: world(3, 3),
+                terminations: Terminations::default(),
+                verdicts: Verdicts::default(),
             }
-            (Some(_), _) => "exited".to_string(),
-        };
-        let when = match termination.stage {
-            Stage::Expected => "before it joined",
-            Stage::Joined => "before it finalized",
-            Stage::Finalized => "after it finalized",
-        };
-        format!("{} {how} {when}", self.world.describe(rank))
+        }
+
+        fn lose_rank(&mut self, rank: u32, exit: Option<Exit>, time: u64) {
+            let termination = Termination {
+                stage: Stage::Joined,
+                exit,
+                is_detached: false,
+            };
+            let rank = process(rank);
+            self.terminations.insert(rank, termination, &self.world);
+            self.verdicts.suspect(rank, false, seconds(time));
+        }
+
+        fn abort(&mut self, rank: u32, status: i32) {
+            let abort = Abort {
+                status,
+                message: String::new(),
+                is_detached: false,
+            };
+            self.verdicts.handle_abort(process(rank), abort);
+        }
+
+        fn ruling(&mut self, time: u64) -> Option<Ruling> {
+            let evidence = Evidence {
+                settings: &Settings::default(),
+                world: &self.world,
+                terminations: &self.terminations,
+                waits: &Waits::default(),
+                spawns: &Spawns::default(),
+            };
+            self.verdicts.poll_ruling(&evidence, seconds(time))
+        }
+
+        fn status(&mut self, time: u64) -> Option<i32> {
+            match self.ruling(time)? {
+                Ruling::EndJob { status, .. } => Some(status),
+                other => panic!("{other:?}"),
+            }
+        }
+    }
+
+    #[test]
+    fn a_rank_that_aborts_because_another_died_is_not_the_cause() {
+        let mut job = Job::new();
+        job.lose_rank(0, Some(Exit::Signal(11)), 0);
+        job.abort(1, 7);
+        let message = "rank 0 on n1 was killed by signal 11 before it finalized".into();
+        let status = 139;
+        assert_eq!(job.ruling(0), Some(Ruling::EndJob { status, message }));
+        assert_eq!(job.ruling(1), None);
+    }
+
+    #[test]
+    fn a_wrapper_may_finish_its_work_and_gives_the_status() {
+        let mut job = Job::new();
+        job.lose_rank(0, None, 0);
+        job.abort(1, 7);
+        assert_eq!(job.ruling(1), None);
+        assert!(matches!(job.ruling(3), Some(Ruling::Notice(_))));
+        assert_eq!(job.ruling(60), None);
+        job.lose_rank(0, Some(Exit::Code(139)), 60);
+        assert_eq!(job.status(60), Some(139));
+    }
+
+    #[test]
+    fn a_wrapper_is_not_waited_for_past_the_timeout() {
+        let mut job = Job::new();
+        job.lose_rank(0, None, 0);
+        assert_eq!(job.ruling(1), None);
+        assert!(matches!(job.ruling(3), Some(Ruling::Notice(_))));
+        assert_eq!(job.verdicts.poll_timeout(), Some(seconds(301)));
+        assert_eq!(job.status(301), Some(1));
+    }
+
+    #[test]
+    fn a_job_whose_ranks_are_all_gone_needs_no_verdict() {
+        let mut job = Job::new();
+        for rank in 0..3 {
+            job.lose_rank(rank, None, 0);
+        }
+        assert_eq!(job.ruling(1), None);
+        assert_eq!(job.verdicts.poll_timeout(), None);
     }
 }

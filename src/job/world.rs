@@ -147,6 +147,12 @@ impl World {
         self.by_id.values()
     }
 
+    /// One more than the highest number of a node.
+    pub fn node_count(&self) -> u32 {
+        let last = self.by_node.values().next_back();
+        last.map_or(0, |namespace| namespace.nodes().end)
+    }
+
     /// The node of a process, if there is such a process.
     pub fn node_of(&self, process: Process) -> Option<NodeId> {
         self.get(process.namespace)?.node_of(process.rank)
@@ -154,16 +160,13 @@ impl World {
 
     /// A node's name, for messages.
     pub fn host(&self, node: NodeId) -> String {
+        if node == NodeId::HUB {
+            return "the launcher".into();
+        }
         let name = self
             .served_by(node)
             .and_then(|namespace| namespace.host(node));
-        name.unwrap_or_else(|| {
-            if node == NodeId::HUB {
-                "the hub".into()
-            } else {
-                format!("node {}", node.0)
-            }
-        })
+        name.unwrap_or_else(|| format!("node {}", node.0))
     }
 
     /// `rank 5 on n3`, for messages.

@@ -119,6 +119,19 @@ pub struct Outage {
     pub attempts: String,
 }
 
+impl Outage {
+    /// How long a rank may wait for the other end before that is given up.
+    pub fn patience(&self, timeout: Duration) -> Duration {
+        /// A port that refuses calls will hardly come back.
+        const REFUSED_LIMIT: Duration = Duration::from_secs(2);
+        if self.is_refused {
+            REFUSED_LIMIT.min(timeout)
+        } else {
+            timeout
+        }
+    }
+}
+
 /// What does not change over the life of [`Links`].
 #[derive(Clone, Debug)]
 pub struct Identity {

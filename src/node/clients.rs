@@ -1,19 +1,19 @@
 //! A node's clients: connections that speak PMIx or PMI, and programs that call it directly.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::{Arc, Mutex};
 
-use super::Node;
 use crate::client::call::{Call, Notification, Reply, RequestId};
-use crate::client::session::Effect;
-use crate::error::{ErrorKind, Result};
+use crate::client::session::{Context, Effect, NodeInfo, Session};
+use crate::error::{Error, Result};
 use crate::job::{Process, Rank};
 use crate::limits;
 use crate::link::{Action, ConnectionId};
+use crate::settings::Settings;
 use crate::util::chunks::total_length;
-use crate::util::time::Time;
 use crate::{pmi, pmix};
 
-/// Clients' connections are numbered from here, so that they share a table with those of links.
+/// Clients' connections are numbered from here, so that they can share a table with those of links.
 const FIRST_CLIENT: u64 = 1 << 40;
 
 impl ConnectionId {
@@ -23,237 +23,318 @@ impl ConnectionId {
     }
 }
 
-#[derive(Debug)]
-enum Protocol {
-    Pmix(Box<pmix::Session>),
-    Pmi(Box<pmi::Session>),
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Protocol {
+    Pmix,
+    Pmi,
     Direct,
 }
 
+/// What a session wants of the node after one input. Its bytes for the client are queued already.
+#[derive(Debug, Default)]
+pub struct Outcome {
+    pub calls: Vec<(u32, Call)>,
+    pub warnings: Vec<(&'static str, String)>,
+    /// Why the connection must be closed.
+    pub error: Option<Error>,
+}
+
 #[derive(Debug)]
-pub struct Client {
+struct Client {
     protocol: Protocol,
+    /// A direct client has none.
+    session: Option<Box<dyn Session>>,
     /// Set between its join and its finalize.
-    pub rank: Option<Rank>,
+    rank: Option<Rank>,
+    /// What an isolated client sees in place of the real job.
+    view: Option<Box<NodeInfo>>,
     /// Bytes of replies since it was last read. One that leaves them unread is not read again.
     written: usize,
 }
 
 #[derive(Debug)]
 pub struct Clients {
-    pub all: BTreeMap<u64, Client>,
-    /// PMIx connections that have not joined, oldest first.
-    pub strangers: BTreeSet<u64>,
-    pub actions: VecDeque<Action>,
-    pub direct_answers: VecDeque<(RequestId, Reply)>,
-    /// Aborts are answered when the job ends, so that the hub hears of them before any exit.
-    pub aborting: Vec<RequestId>,
-    job_data: std::sync::Arc<std::sync::Mutex<pmix::JobData>>,
-    half_received: usize,
-    last: u64,
+    all: BTreeMap<u64, Client>,
+    /// Those that have joined and are not isolated.
+    joined: BTreeSet<(Rank, Protocol, u64)>,
+    /// Connections to our ports that have never joined, oldest first.
+    strangers: BTreeSet<u64>,
+    last_id: u64,
+    job_data: Arc<Mutex<pmix::JobData>>,
+    /// What all sessions hold of unfinished requests.
+    held_bytes: usize,
+    memory_limit: usize,
+    /// Empty between inputs, and kept for its allocation.
+    effects: Vec<Effect>,
+    actions: VecDeque<Action>,
+    direct_replies: BTreeMap<RequestId, Reply>,
+    abandoned: BTreeSet<RequestId>,
 }
 
 impl Clients {
-    pub fn new(layout_ranks: usize) -> Self {
+    pub fn new(settings: &Settings) -> Self {
         Self {
             all: BTreeMap::new(),
+            joined: BTreeSet::new(),
             strangers: BTreeSet::new(),
+            last_id: FIRST_CLIENT,
+            job_data: Arc::new(Mutex::new(pmix::JobData::new(settings.layout_ranks))),
+            held_bytes: 0,
+            memory_limit: settings.memory_limit,
+            effects: Vec::new(),
             actions: VecDeque::new(),
-            direct_answers: VecDeque::new(),
-            aborting: Vec::new(),
-            job_data: std::sync::Arc::new(std::sync::Mutex::new(pmix::JobData::new(layout_ranks))),
-            half_received: 0,
-            last: FIRST_CLIENT,
+            direct_replies: BTreeMap::new(),
+            abandoned: BTreeSet::new(),
         }
     }
 
-    fn add(&mut self, protocol: Protocol) -> ConnectionId {
-        self.last += 1;
-        self.all.insert(
-            self.last,
-            Client {
-                protocol,
-                rank: None,
-                written: 0,
-            },
-        );
-        ConnectionId(self.last)
+    /// Whether a connection is, or was, a client's.
+    pub fn owns(id: ConnectionId) -> bool {
+        id.0 >= FIRST_CLIENT
     }
 
-    pub fn send_notice(&mut self, client: u64, notification: &Notification) {
-        let mut effects = Vec::new();
-        if let Some(Client {
-            protocol: Protocol::Pmix(session),
-            ..
-        }) = self.all.get(&client)
-        {
-            session.notification(notification, &mut effects);
-        }
-        for effect in effects {
-            if let Effect::Write(bytes) = effect {
-                self.actions
-                    .push_back(Action::Write(ConnectionId(client), bytes));
-            }
-        }
+    pub fn add_pmix(&mut self) -> ConnectionId {
+        let session = pmix::Session::new(self.job_data.clone());
+        let id = self.add(Protocol::Pmix, Some(Box::new(session)));
+        self.strangers.insert(id);
+        ConnectionId(id)
     }
-}
 
-impl Node {
-    /// Takes a PMIx connection that the kernel says is the job user's.
-    pub fn pmix_client(&mut self, now: Time) -> ConnectionId {
-        let is_crowded = self.clients.strangers.len() >= self.ranks.count() + limits::STRANGERS;
-        if let Some(oldest) = self
-            .clients
-            .strangers
-            .first()
-            .copied()
-            .filter(|_| is_crowded)
-        {
-            self.drop_client(oldest, now);
-        }
-        let id = self.clients.add(Protocol::Pmix(Box::new(pmix::Session::new(
-            self.clients.job_data.clone(),
-        ))));
-        self.clients.strangers.insert(id.0);
+    pub fn add_pmi_descriptor(&mut self, rank: Rank) -> ConnectionId {
+        ConnectionId(self.add(Protocol::Pmi, Some(Box::new(pmi::Session::new(rank)))))
+    }
+
+    pub fn add_pmi_port(&mut self, rank: Rank) -> ConnectionId {
+        let id = self.add_pmi_descriptor(rank);
+        self.strangers.insert(id.0);
         id
     }
 
-    /// Takes our end of a rank's PMI descriptor.
-    pub fn pmi_client(&mut self, rank: Rank) -> ConnectionId {
-        self.clients
-            .add(Protocol::Pmi(Box::new(pmi::Session::new(rank))))
+    pub fn add_direct(&mut self) -> u64 {
+        self.add(Protocol::Direct, None)
     }
 
-    /// Makes a client that uses [`Self::call`] and [`Self::poll_reply`].
-    pub fn direct_client(&mut self) -> u64 {
-        self.clients.add(Protocol::Direct).0
+    /// The oldest connection that has not joined, if there are `limit` of them.
+    pub fn excess_stranger(&self, limit: usize) -> Option<u64> {
+        let oldest = self.strangers.first().copied();
+        oldest.filter(|_| self.strangers.len() >= limit)
     }
 
-    /// The next answer for a direct client.
-    pub fn poll_reply(&mut self) -> Option<(RequestId, Reply)> {
-        self.clients.direct_answers.pop_front()
+    /// Has the transport close a connection.
+    pub fn close(&mut self, id: u64) {
+        self.actions.push_back(Action::Close(ConnectionId(id)));
     }
 
-    /// Bytes from a client.
-    pub fn client_received(&mut self, id: ConnectionId, bytes: &[u8], now: Time) {
-        let Some(client) = self.clients.all.get_mut(&id.0) else {
+    pub fn remove(&mut self, id: u64) {
+        self.set_rank(id, None);
+        self.strangers.remove(&id);
+        if let Some(session) = self.all.remove(&id).and_then(|client| client.session) {
+            self.held_bytes -= session.held_bytes();
+        }
+    }
+
+    pub fn protocol(&self, id: u64) -> Option<Protocol> {
+        Some(self.all.get(&id)?.protocol)
+    }
+
+    pub fn rank(&self, id: u64) -> Option<Rank> {
+        self.all.get(&id)?.rank
+    }
+
+    /// Notes that a client has joined or, with `None`, finalized.
+    pub fn set_rank(&mut self, id: u64, rank: Option<Rank>) {
+        let Some(client) = self.all.get_mut(&id) else {
             return;
         };
-        let mut effects = Vec::new();
-        client.written = 0;
-        let result = match &mut client.protocol {
-            Protocol::Pmix(session) => {
-                self.clients.half_received -= session.held();
-                let mut context = crate::client::session::Context {
-                    here: &self.here,
-                    effects: &mut effects,
-                };
-                let result = session.receive(bytes, &mut context);
-                self.clients.half_received += session.held();
-                result.and(limits::check(
-                    "bytes of unfinished requests",
-                    self.clients.half_received,
-                    self.settings.memory_limit,
-                ))
+        if let Some(old) = std::mem::replace(&mut client.rank, rank) {
+            self.joined.remove(&(old, client.protocol, id));
+        }
+        if let Some(rank) = rank {
+            self.joined.insert((rank, client.protocol, id));
+            self.strangers.remove(&id);
+        }
+    }
+
+    /// The first client that has joined as this rank with this protocol.
+    pub fn joined_as(&self, rank: Rank, protocol: Protocol) -> Option<u64> {
+        let all = (rank, protocol, 0)..=(rank, protocol, u64::MAX);
+        self.joined.range(all).next().map(|(_, _, id)| *id)
+    }
+
+    /// Lets a client act as `rank` in a `view` of its own.
+    pub fn isolate(&mut self, id: u64, rank: Rank, view: NodeInfo) {
+        self.strangers.remove(&id);
+        if let Some(client) = self.all.get_mut(&id)
+            && let Some(session) = &mut client.session
+        {
+            session.isolate();
+            client.rank = Some(rank);
+            client.view = Some(Box::new(view));
+        }
+    }
+
+    pub fn is_isolated(&self, id: u64) -> bool {
+        let client = self.all.get(&id);
+        client.is_some_and(|client| client.view.is_some())
+    }
+
+    /// See [`Session::cached_versions`].
+    pub fn cached_versions(&self, id: u64) -> Vec<(Process, u64)> {
+        let session = self.all.get(&id).and_then(|client| client.session.as_ref());
+        session.map_or_else(Vec::new, |session| session.cached_versions())
+    }
+
+    pub fn handle_bytes(&mut self, id: u64, bytes: &[u8], here: &NodeInfo) -> Outcome {
+        if let Some(client) = self.all.get_mut(&id) {
+            client.written = 0;
+        }
+        let mut outcome = self.run(id, here, |session, context| {
+            session.handle_bytes(bytes, context)
+        });
+        let what = "bytes of unfinished requests";
+        if let Err(error) = limits::check(what, self.held_bytes, self.memory_limit) {
+            outcome.error.get_or_insert(error);
+        }
+        outcome
+    }
+
+    pub fn handle_reply(&mut self, request: RequestId, reply: Reply, here: &NodeInfo) -> Outcome {
+        if self.protocol(request.client) == Some(Protocol::Direct) {
+            if !self.abandoned.remove(&request) {
+                self.direct_replies.insert(request, reply);
             }
-            Protocol::Pmi(session) => session.receive(bytes, &self.here, &mut effects),
-            Protocol::Direct => Ok(()),
-        };
-        self.apply(id.0, effects, result, now);
+            return Outcome::default();
+        }
+        self.run(request.client, here, |session, context| {
+            session.handle_reply(request.tag, reply, context)
+        })
     }
 
-    /// A client's connection is over.
-    pub fn client_closed(&mut self, id: ConnectionId, now: Time) {
-        let Some(client) = self.clients.all.remove(&id.0) else {
-            return;
-        };
-        self.clients.strangers.remove(&id.0);
-        self.notifications.forget(id.0);
-        if let Protocol::Pmix(session) = &client.protocol {
-            self.clients.half_received -= session.held();
-        }
-        if let Some(Err(error)) = client.rank.map(|rank| self.part(rank, false, now)) {
-            self.fail(&error, now);
+    /// Sends a client an event, unless it has left more unread than it may.
+    pub fn notify(&mut self, id: u64, notification: &Notification, here: &NodeInfo) {
+        let client = self.all.get(&id);
+        if client.is_some_and(|client| client.written <= self.memory_limit) {
+            self.run(id, here, |session, context| {
+                session.handle_notification(notification, context);
+                Ok(())
+            });
         }
     }
 
-    pub(super) fn caller(&self, request: RequestId) -> Option<Process> {
-        Some(self.process(self.clients.all.get(&request.client)?.rank?))
+    pub fn poll_action(&mut self) -> Option<Action> {
+        self.actions.pop_front()
     }
 
-    pub(super) fn deliver(&mut self, request: RequestId, reply: Reply, now: Time) {
-        let Some(client) = self.clients.all.get_mut(&request.client) else {
-            return;
-        };
-        let (mut effects, mut result) = (Vec::new(), Ok(()));
-        match &mut client.protocol {
-            Protocol::Pmix(session) => {
-                let mut context = crate::client::session::Context {
-                    here: &self.here,
-                    effects: &mut effects,
-                };
-                self.clients.half_received -= session.held();
-                result = session.answer(request.tag, reply, &mut context);
-                self.clients.half_received += session.held();
-            }
-            Protocol::Pmi(session) => session.answer(request.tag, reply, &self.here, &mut effects),
-            Protocol::Direct => self.clients.direct_answers.push_back((request, reply)),
+    pub fn has_direct_replies(&self) -> bool {
+        !self.direct_replies.is_empty()
+    }
+
+    pub fn poll_direct_reply(&mut self) -> Option<(RequestId, Reply)> {
+        self.direct_replies.pop_first()
+    }
+
+    pub fn take_direct_reply(&mut self, request: RequestId) -> Option<Reply> {
+        self.direct_replies.remove(&request)
+    }
+
+    /// Drops a direct client's reply, now or when it comes.
+    pub fn abandon(&mut self, request: RequestId) {
+        if self.direct_replies.remove(&request).is_none() {
+            self.abandoned.insert(request);
         }
-        self.apply(request.client, effects, result, now);
     }
 
-    fn apply(&mut self, client: u64, effects: Vec<Effect>, mut result: Result<()>, now: Time) {
-        for effect in effects {
+    fn add(&mut self, protocol: Protocol, session: Option<Box<dyn Session>>) -> u64 {
+        self.last_id += 1;
+        let client = Client {
+            protocol,
+            session,
+            rank: None,
+            view: None,
+            written: 0,
+        };
+        self.all.insert(self.last_id, client);
+        self.last_id
+    }
+
+    /// Gives a session one input, and sorts what it wants done.
+    fn run(
+        &mut self,
+        id: u64,
+        here: &NodeInfo,
+        input: impl FnOnce(&mut dyn Session, &mut Context<'_>) -> Result<()>,
+    ) -> Outcome {
+        let mut outcome = Outcome::default();
+        let Some(client) = self.all.get_mut(&id) else {
+            return outcome;
+        };
+        let Some(session) = client.session.as_deref_mut() else {
+            return outcome;
+        };
+        let mut context = Context {
+            here: client.view.as_deref().unwrap_or(here),
+            effects: &mut self.effects,
+        };
+        self.held_bytes -= session.held_bytes();
+        outcome.error = input(session, &mut context).err();
+        self.held_bytes += session.held_bytes();
+
+        for effect in self.effects.drain(..) {
             match effect {
-                Effect::Call(tag, call) => self.call(RequestId { client, tag }, call, now),
-                Effect::Warn { topic, text } => self.warn(topic, text, now),
+                Effect::Call(tag, call) => outcome.calls.push((tag, call)),
+                Effect::Warn { topic, text } => outcome.warnings.push((topic, text)),
                 Effect::Write(bytes) => {
-                    let Some(Client { written, .. }) = self.clients.all.get_mut(&client) else {
-                        return;
-                    };
-                    *written += total_length(&bytes);
-                    result = result.and(limits::check(
-                        "bytes of unread replies",
-                        *written,
-                        self.settings.memory_limit,
-                    ));
-                    self.clients
-                        .actions
-                        .push_back(Action::Write(ConnectionId(client), bytes));
+                    client.written += total_length(&bytes);
+                    let write = Action::Write(ConnectionId(id), bytes);
+                    self.actions.push_back(write);
                 }
             }
         }
-        let Err(error) = result else { return };
-        tracing::debug!(%error, "dropped a client");
-        // A port scanner is not worth a message; a rank, or a library that we cannot serve, is.
-        match self.caller(RequestId { client, tag: 0 }) {
-            Some(rank) => self.warn(
-                "client",
-                format!(
-                    "{} was disconnected: {error}",
-                    self.here.world.describe(rank)
-                ),
-                now,
-            ),
-            None if error.kind == ErrorKind::Unsupported => self.warn(
-                "client",
-                format!("a rank on {} was refused: {error}", self.name()),
-                now,
-            ),
-            None => {}
+        let what = "bytes of unread replies";
+        if let Err(error) = limits::check(what, client.written, self.memory_limit) {
+            outcome.error.get_or_insert(error);
         }
-        self.drop_client(client, now);
-    }
-
-    fn drop_client(&mut self, client: u64, now: Time) {
-        self.clients
-            .actions
-            .push_back(Action::Close(ConnectionId(client)));
-        self.client_closed(ConnectionId(client), now);
+        outcome
     }
 }
 
-/// Whether a call's failure would go unnoticed, since MPI libraries do not check its status.
-pub fn is_unchecked(call: &Call) -> bool {
-    matches!(call, Call::Commit(_) | Call::Fence(_))
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::client::call::Answer;
+    use crate::testing::{node_info, request};
+
+    #[test]
+    fn a_request_becomes_a_call_and_its_reply_becomes_bytes() {
+        let (mut clients, here) = (Clients::new(&Settings::default()), node_info(1, 2));
+        let id = clients.add_pmi_descriptor(Rank(1));
+        let init = b"cmd=init pmi_version=1 pmi_subversion=1\n";
+        let (tag, call) = clients.handle_bytes(id.0, init, &here).calls.remove(0);
+        assert_eq!(call, Call::Join(Rank(1)));
+        assert!(clients.poll_action().is_none());
+        clients.handle_reply(request(id.0, tag), Ok(Answer::Done), &here);
+        assert!(matches!(clients.poll_action(), Some(Action::Write(to, _)) if to == id));
+    }
+
+    #[test]
+    fn only_connections_that_never_joined_are_strangers() {
+        let mut clients = Clients::new(&Settings::default());
+        let [first, second, _] = [(); 3].map(|()| clients.add_pmix().0);
+        clients.set_rank(first, Some(Rank(0)));
+        assert_eq!(clients.joined_as(Rank(0), Protocol::Pmix), Some(first));
+        assert_eq!(clients.joined_as(Rank(0), Protocol::Pmi), None);
+        assert_eq!(clients.excess_stranger(3), None);
+        assert_eq!(clients.excess_stranger(2), Some(second));
+    }
+
+    #[test]
+    fn an_abandoned_reply_is_no_news() {
+        let (mut clients, here) = (Clients::new(&Settings::default()), node_info(1, 1));
+        let id = clients.add_direct();
+        clients.abandon(request(id, 1));
+        clients.handle_reply(request(id, 1), Ok(Answer::Done), &here);
+        assert!(!clients.has_direct_replies());
+        clients.handle_reply(request(id, 2), Ok(Answer::Done), &here);
+        assert!(clients.has_direct_replies());
+    }
 }

@@ -1,44 +1,56 @@
 //! The node: serves the ranks of one namespace on one machine, and talks to its peers and the hub.
 //!
-//! Feed it client bytes, link events (through [`Node::links`]) and news of its ranks, call
-//! [`Node::advance`], then drain its events and actions.
+//! Feed it with the `handle_*` methods, call [`Node::advance`], then drain the `poll_*` methods.
+//!
+//! [`Node`] only passes things between its components. `calls` does so for what clients ask, `messages`
+//! for what arrives over links, and `lifecycle` for ranks that come and go. Every other file here is one
+//! component with private state.
 
 mod calls;
-mod clients;
-
+mod lifecycle;
 mod messages;
+
+mod cleanups;
+mod clients;
+mod isolation;
+mod joins;
 mod messaging;
 mod notifications;
 mod ranks;
+mod timeline;
+mod uplink;
+mod waits;
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 
-use bytes::Bytes;
-
+use self::cleanups::Cleanups;
 use self::clients::Clients;
-
-use self::messaging::Mail;
+use self::joins::Joins;
+pub use self::joins::{Inquiry, Newcomer};
 pub use self::messaging::Message;
+use self::messaging::Messaging;
 use self::notifications::Notifications;
 use self::ranks::Ranks;
-use crate::client::call::{Cleanup, Operation, Reply, RequestId};
-use crate::client::session::NodeInfo;
-use crate::error::{Error, ErrorKind, Result};
-use crate::fence::{self, FenceId, FenceName, Fences, Waiting};
+use self::timeline::Recorder;
+use self::uplink::Uplink;
+use self::waits::Waits;
+use crate::client::call::{Cleanup, Reply, RequestId};
+use crate::client::session::{Machine, NodeInfo};
+use crate::error::{Error, Result};
+use crate::fence::{self, Fences};
 use crate::job::participants::Participants;
-
-use crate::job::{NodeId, Process};
-use crate::link::{Action, Endpoints, Identity, Links};
-use crate::message::{Timeline, ToHub, ToPeer, encode};
-use crate::settings::{OnFailure, Path, Settings};
+use crate::job::world::Namespace;
+use crate::job::{CommandLine, NodeId};
+use crate::link::{Action, Cause, ConnectionId, Endpoints, Identity, Links};
+use crate::message::{ToHub, ToPeer, encode};
+use crate::settings::Settings;
 use crate::store::{self, Store};
+use crate::topology::Topology;
 use crate::util::chunks::Chunks;
 use crate::util::time::{Time, earliest};
 
-/// How many fences a timeline shows. Start-up is over long before.
-const MOST_SPANS: usize = 64;
-
-/// What a node tells its launcher.
+/// News for a node's launcher.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum NodeEvent {
     /// The job is over: kill this node's ranks.
@@ -71,68 +83,150 @@ pub enum Phase {
     Finished,
 }
 
-/// One node's state machine.
+/// What a node is made with.
 #[derive(Debug)]
-pub struct Node {
-    /// Takes the events of link connections.
-    pub links: Links,
-    /// What its clients may know.
-    pub here: NodeInfo,
-    settings: Settings,
-    endpoints: Endpoints,
-    phase: Phase,
-    /// Why the job is over for us, once it is.
-    ended: Option<Error>,
-    fences: Fences,
-    store: Store,
-    ranks: Ranks,
-    clients: Clients,
-    notifications: Notifications,
-    mail: Mail,
-    cleanups: BTreeSet<Cleanup>,
-    /// The hub's clock less ours, and what it will be told.
-    timeline: Option<(Time, Timeline)>,
-    answers: VecDeque<(RequestId, Reply)>,
-    events: VecDeque<NodeEvent>,
+pub struct Setup {
+    /// Who it is.
+    pub identity: Identity,
+    /// Where the hub listens. `None` if the launcher could not make one.
+    pub hub: Option<Endpoints>,
+    /// Where the node listens.
+    pub endpoints: Endpoints,
+    /// The values of the settings.
+    pub settings: Settings,
+    /// The node's namespace, if its ranks are to start before the hub has answered.
+    pub namespace: Option<Arc<Namespace>>,
+    /// Whether a scheduler ends jobs whose launcher is gone, so that the node need not.
+    pub relies_on_scheduler: bool,
+    /// Job-wide settings for the hub to adopt, by name.
+    pub job_settings: Vec<(String, String)>,
+    /// Whether the runtime answers [`Node::poll_inquiry`].
+    pub answers_inquiries: bool,
 }
 
-impl Node {
-    /// Begins to register with the hub. `endpoints` is where we listen.
+impl Setup {
+    /// A node that learns its namespace from the hub, and has no scheduler behind it.
     pub fn new(
         identity: Identity,
         hub: Endpoints,
         endpoints: Endpoints,
         settings: Settings,
-        now: Time,
     ) -> Self {
-        let node = identity.node;
-
-        let mut this = Self {
-            links: Links::new(identity),
-            here: NodeInfo::new(node),
-            phase: Phase::Registering,
-            ended: None,
-            fences: Fences::new(node, fence::TREE_BYTES, settings.collect_budget),
-            store: Store::new(node, settings.memory_limit),
-            ranks: Ranks::default(),
-            clients: Clients::new(settings.layout_ranks),
-            notifications: Notifications::default(),
-            mail: Mail::default(),
-            cleanups: BTreeSet::new(),
-            timeline: None,
-            answers: VecDeque::new(),
-            events: VecDeque::new(),
+        Self {
+            identity,
+            hub: Some(hub),
             endpoints,
             settings,
+            namespace: None,
+            relies_on_scheduler: false,
+            job_settings: Vec::new(),
+            answers_inquiries: false,
+        }
+    }
+}
+
+/// One node's state machine.
+#[derive(Debug)]
+pub struct Node {
+    links: Links,
+    /// What its clients may know.
+    here: NodeInfo,
+    settings: Settings,
+    endpoints: Endpoints,
+    phase: Phase,
+    /// Why the job is over for us, once it is.
+    ended: Option<Error>,
+    uplink: Uplink,
+    fences: Fences,
+    store: Store,
+    ranks: Ranks,
+    joins: Joins,
+    clients: Clients,
+    waits: Waits,
+    notifications: Notifications,
+    messaging: Messaging,
+    cleanups: Cleanups,
+    recorder: Recorder,
+    /// Aborts are answered when the job ends, so that the hub learns of them before any exit.
+    aborts: Vec<RequestId>,
+    replies: VecDeque<(RequestId, Reply)>,
+    events: VecDeque<NodeEvent>,
+}
+
+impl Node {
+    /// Begins to register with the hub.
+    pub fn new(setup: Setup, now: Time) -> Result<Self> {
+        let id = setup.identity.node;
+        let settings = setup.settings;
+        let mut node = Self {
+            links: Links::new(setup.identity),
+            here: NodeInfo::new(id),
+            endpoints: setup.endpoints,
+            phase: Phase::Registering,
+            ended: None,
+            uplink: Uplink::new(setup.relies_on_scheduler, settings.timeout),
+            fences: Fences::new(id, fence::TREE_BYTES, settings.collect_budget),
+            store: Store::new(id, settings.memory_limit),
+            ranks: Ranks::default(),
+            joins: Joins::new(setup.answers_inquiries),
+            clients: Clients::new(&settings),
+            waits: Waits::new(settings.stall_notice),
+            notifications: Notifications::default(),
+            messaging: Messaging::new(id, 1, settings.memory_limit),
+            cleanups: Cleanups::default(),
+            recorder: Recorder::default(),
+            aborts: Vec::new(),
+            replies: VecDeque::new(),
+            events: VecDeque::new(),
+            settings,
         };
-        this.links.set_endpoints(NodeId::HUB, hub, now);
-        this.tell_hub(&ToHub::Register(this.endpoints.clone()), now);
-        this
+        if let Some(namespace) = setup.namespace {
+            node.serve_namespace(namespace)?;
+        }
+        let Some(hub) = setup.hub else {
+            node.links.forget(NodeId::HUB);
+            node.uplink.set_absent();
+            return Ok(node);
+        };
+        node.links.set_endpoints(NodeId::HUB, hub, now);
+        let register = ToHub::Register {
+            endpoints: node.endpoints.clone(),
+            settings: setup.job_settings,
+        };
+        node.send_to_hub(&register, now);
+        Ok(node)
     }
 
     /// Moves the crossover between the tree and the exchange, in order to compare them.
     pub fn set_tree_bytes(&mut self, bytes: u64) {
         self.fences = Fences::new(self.here.node, bytes, self.settings.collect_budget);
+    }
+
+    /// Says what the ranks run on and what they were started with.
+    pub fn set_machine(&mut self, machine: Machine, command_lines: BTreeMap<u32, CommandLine>) {
+        self.here.machine = machine;
+        self.here.command_lines = command_lines;
+    }
+
+    /// Adds the machine's topology, and a file that holds it, once a client has turned up.
+    pub fn set_topology(&mut self, topology: Option<Topology>, file: Option<String>) {
+        self.here.machine.topology = topology;
+        self.here.machine.topology_file = file;
+    }
+
+    /// Its links to the hub and to other nodes.
+    pub fn links(&mut self) -> &mut Links {
+        &mut self.links
+    }
+
+    /// What it knows of its job and its machine.
+    pub fn info(&self) -> &NodeInfo {
+        &self.here
+    }
+
+    /// Whether a connection is a client's, or else a link's.
+    pub fn is_client(id: ConnectionId) -> bool {
+        Clients::owns(id)
     }
 
     /// How far it has come.
@@ -145,40 +239,36 @@ impl Node {
         self.ended.as_ref()
     }
 
-    /// The outcome of starting UCX: our worker's address, or why there is none.
-    pub fn ucx_started(&mut self, address: Result<Bytes>, now: Time) {
-        match address {
-            Ok(address) => {
-                self.endpoints.ucx = Some(address.clone());
-                self.links.use_ucx(address);
-            }
-            Err(error) => self.warn(
-                "ucx",
-                format!(
-                    "UCX did not start on {}, so TCP is used: {error}",
-                    self.name()
-                ),
-                now,
-            ),
-        }
-        self.open(now);
-    }
-
     /// Has the hub print a line, unless it has printed one on the same topic.
     pub fn warn(&mut self, topic: &str, text: String, now: Time) {
-        self.tell_hub(&ToHub::Warn(topic.into(), text), now);
+        let topic = topic.into();
+        self.send_to_hub(&ToHub::Warn { topic, text }, now);
     }
 
-    /// Ends the job, because this node cannot go on.
-    pub fn fail(&mut self, error: &Error, now: Time) {
-        if self.ended.is_none() {
-            let message = format!("{}: {error}", self.name());
-            self.tell_hub(&ToHub::Fail(message.clone()), now);
-            self.end(
-                1,
-                error.kind.because(message),
-                self.links.route(NodeId::HUB).path.is_some(),
-            );
+    /// The same, but not before a rank has joined: a step that uses no MPI has no reason to care.
+    pub fn warn_if_used(&mut self, topic: &'static str, text: String, now: Time) {
+        if self.phase > Phase::Idle {
+            self.warn(topic, text, now);
+        } else {
+            self.uplink.defer_warning(topic, text);
+        }
+    }
+
+    /// Takes bytes from any connection.
+    pub fn handle_bytes(&mut self, id: ConnectionId, bytes: &[u8], now: Time) {
+        if Clients::owns(id) {
+            self.client_received(id, bytes, now);
+        } else {
+            self.links.handle_bytes(id, bytes, now);
+        }
+    }
+
+    /// Takes the end of any connection.
+    pub fn handle_closed(&mut self, id: ConnectionId, cause: Cause, now: Time) {
+        if Clients::owns(id) {
+            self.client_closed(id, now);
+        } else {
+            self.links.handle_closed(id, cause, now);
         }
     }
 
@@ -195,13 +285,18 @@ impl Node {
 
     /// When [`Self::advance`] is next needed.
     pub fn poll_timeout(&self) -> Option<Time> {
-        let times = [
+        if self.phase == Phase::Finished {
+            return None;
+        }
+        earliest([
             self.links.poll_timeout(),
             self.fences.poll_timeout(),
             self.store.poll_timeout(),
             self.ranks.poll_timeout(),
-        ];
-        earliest(times).filter(|_| self.phase != Phase::Finished)
+            self.joins.poll_timeout(),
+            self.waits.poll_timeout(),
+            self.hub_deadline(),
+        ])
     }
 
     /// The next piece of work for a transport.
@@ -209,7 +304,7 @@ impl Node {
         // Other nodes first: they have further to go.
         self.links
             .poll_action()
-            .or_else(|| self.clients.actions.pop_front())
+            .or_else(|| self.clients.poll_action())
     }
 
     /// The next piece of news for the launcher.
@@ -217,164 +312,90 @@ impl Node {
         self.events.pop_front()
     }
 
-    /// Whether there is an event, or an answer or letter for a program in this process.
+    /// Whether there is an event, or a reply or message for a program in this process.
     pub fn has_news(&self) -> bool {
-        !self.events.is_empty() || !self.clients.direct_answers.is_empty() || self.mail.has_news()
+        !self.events.is_empty() || self.clients.has_direct_replies() || self.messaging.has_news()
     }
 
     /// What the ranks asked to have removed.
     pub fn take_cleanups(&mut self) -> BTreeSet<Cleanup> {
-        std::mem::take(&mut self.cleanups)
+        self.cleanups.take()
     }
 
     /// Takes one step. Returns whether there may be another.
     fn step(&mut self, now: Time) -> Result<bool> {
+        let is_due = |time: Option<Time>| time.is_some_and(|time| time <= now);
         if let Some(event) = self.links.poll_event() {
-            self.link_event(event, now)?;
+            self.handle_link_event(event, now)?;
         } else if let Some(output) = self.fences.poll_output() {
-            self.fence_output(output, now);
+            self.handle_fence_output(output, now);
         } else if let Some(output) = self.store.poll_output() {
-            self.store_output(output, now);
-        } else if let Some((request, reply)) = self.answers.pop_front() {
+            self.handle_store_output(output, now);
+        } else if let Some((node, packet, data)) = self.messaging.poll_packet() {
+            self.send_to_peer(node, &ToPeer::Messaging(packet), data, now);
+        } else if let Some((request, reply)) = self.replies.pop_front() {
             self.deliver(request, reply, now);
-        } else if self.fences.poll_timeout().is_some_and(|time| time <= now) {
+        } else if is_due(self.fences.poll_timeout()) {
             self.fences.advance(&mut self.store.table, now)?;
-        } else if self.store.poll_timeout().is_some_and(|time| time <= now) {
+        } else if is_due(self.store.poll_timeout()) {
             self.store.advance(now)?;
-        } else if !self.tend_ranks(now) {
+        } else if is_due(self.waits.poll_timeout()) {
+            self.report_long_waits(now);
+        } else if !self.advance_ranks(now) {
             self.links.advance(now);
-            return Ok(self.links.has_events() || self.tend_leave(now));
+            return Ok(self.links.has_events() || self.advance_phase(now));
         }
         Ok(true)
     }
 
-    fn fence_output(&mut self, output: fence::Output, now: Time) {
+    fn handle_fence_output(&mut self, output: fence::Output, now: Time) {
         match output {
             fence::Output::Send(node, name, step, data) => {
-                self.tell(node, &ToPeer::Fence(name, step), data, now)
+                self.send_to_peer(node, &ToPeer::Fence(name, step), data, now);
             }
             fence::Output::Open(node) => self.links.open(node, now),
-            fence::Output::Answer(request, reply) => self.answers.push_back((request, reply)),
-            fence::Output::Waiting(waiting) => self.tell_hub(&ToHub::Waiting(waiting), now),
-            fence::Output::Resumed(name) => self.tell_hub(&ToHub::Resumed(name), now),
-            fence::Output::Ready(name) => self.tell_hub(&ToHub::Ready(name), now),
-            fence::Output::Finished(since) => {
-                if let Some((offset, timeline)) = self
-                    .timeline
-                    .as_mut()
-                    .filter(|(_, timeline)| timeline.fences.len() < MOST_SPANS)
-                {
-                    timeline
-                        .fences
-                        .push((offset.saturating_add(since), offset.saturating_add(now)));
-                }
+            fence::Output::Answer(request, reply) => self.replies.push_back((request, reply)),
+            fence::Output::Waiting(waiting) => {
+                let is_start_up = waiting.is_plain && self.ranks.is_starting_up(&waiting.entered);
+                let slow = ToHub::SlowFence {
+                    waiting,
+                    is_start_up,
+                };
+                self.send_to_hub(&slow, now);
             }
+            fence::Output::Resumed(name) => self.send_to_hub(&ToHub::Resumed(name), now),
+            fence::Output::Ready(name) => self.send_to_hub(&ToHub::Ready(name), now),
+            fence::Output::Finished(since) => self.recorder.record_fence(since, now),
         }
     }
 
-    fn store_output(&mut self, output: store::Output, now: Time) {
+    fn handle_store_output(&mut self, output: store::Output, now: Time) {
         match output {
-            store::Output::Answer(request, reply) => self.answers.push_back((request, reply)),
-            store::Output::Fetch(NodeId::HUB, fetch) => self.tell_hub(&ToHub::Fetch(fetch), now),
+            store::Output::Answer(request, reply) => self.replies.push_back((request, reply)),
+            store::Output::Fetch(NodeId::HUB, fetch) => self.send_to_hub(&ToHub::Fetch(fetch), now),
             store::Output::Fetch(node, fetch) => {
-                self.tell(node, &ToPeer::Fetch(fetch), Vec::new(), now)
+                self.send_to_peer(node, &ToPeer::Fetch(fetch), Vec::new(), now);
             }
             store::Output::Fetched(node, id, block) => {
-                self.tell(node, &ToPeer::Fetched(id), block, now)
+                self.send_to_peer(node, &ToPeer::Fetched(id), block, now);
             }
             store::Output::Waiting(owner, requests) => {
-                // To the hub, this is a fence that only the owner has to enter.
-                let participants = Participants::of([owner]);
-                let name = FenceName {
-                    id: FenceId::new(&Operation::Named("get", Bytes::new()), &participants),
-                    generation: 0,
-                };
-                let entered =
-                    Participants::of(requests.iter().filter_map(|request| self.caller(*request)));
-                let message = match requests.is_empty() {
-                    true => ToHub::Resumed(name),
-                    false => ToHub::Waiting(Waiting {
-                        name,
-                        participants,
-                        entered,
-                        is_plain: false,
-                        is_start_up: true,
-                        is_get: true,
-                    }),
-                };
-                self.tell_hub(&message, now);
+                let mut callers = Vec::new();
+                for request in requests {
+                    self.waits.leave_to_hub(request);
+                    callers.extend(self.caller(request.client));
+                }
+                self.send_to_hub(&ToHub::SlowGet(owner, Participants::of(callers)), now);
             }
         }
     }
 
-    /// The first rank has joined, so this is a job that uses us.
-    fn wake(&mut self, now: Time) {
-        let is_alone =
-            self.here.namespace.nodes().len() == 1 && self.here.namespace.parent.is_none();
-        match self.phase {
-            Phase::Idle if self.settings.transport == Path::Ucx && !is_alone => {
-                self.phase = Phase::StartingUcx
-            }
-            Phase::Idle => self.open(now),
-            _ => {}
-        }
-    }
-
-    fn open(&mut self, now: Time) {
-        self.phase = self.phase.max(Phase::Open);
-        self.tell_hub(&ToHub::Open(self.endpoints.clone()), now);
-        // The first fence will need this link, and the ranks are still busy starting.
-        let plan = fence::Plan::new(vec![self.here.namespace.nodes()], self.here.node);
-        if let Some(parent) = plan.and_then(|plan| plan.parent()) {
-            self.links.open(parent, now);
-        }
-    }
-
-    fn end(&mut self, status: i32, error: Error, hub_knows: bool) {
-        if self.ended.is_none() {
-            self.events.push_back(NodeEvent::End {
-                status,
-                message: error.message.clone(),
-                hub_knows,
-            });
-            self.answers.extend(
-                self.clients
-                    .aborting
-                    .drain(..)
-                    .map(|request| (request, Ok(crate::client::call::Answer::Done))),
-            );
-            self.ended = Some(error);
-        }
-    }
-
-    /// Without a hub the job cannot go on, but a step that never uses us is left alone.
-    fn lose_hub(&mut self, reason: String) {
-        let error = ErrorKind::Unreachable.because(reason);
-        match self.phase {
-            Phase::Idle => self.ranks.refusal = Some(error),
-            Phase::Leaving | Phase::Finished => {}
-            _ => self.end(1, error, false),
-        }
-    }
-
-    fn tell(&mut self, node: NodeId, message: &ToPeer, payload: Chunks, now: Time) {
+    fn send_to_peer(&mut self, node: NodeId, message: &ToPeer, payload: Chunks, now: Time) {
         self.links.send(node, encode(message, payload), now);
     }
 
-    fn tell_hub(&mut self, message: &ToHub, now: Time) {
-        self.links
-            .send(NodeId::HUB, encode(message, Vec::new()), now);
-    }
-
-    fn name(&self) -> String {
-        self.here.world.host(self.here.node)
-    }
-
-    fn process(&self, rank: crate::job::Rank) -> Process {
-        self.here.namespace.process(rank)
-    }
-
-    fn continues(&self) -> bool {
-        self.settings.on_failure == OnFailure::Continue
+    fn send_to_hub(&mut self, message: &ToHub, now: Time) {
+        let message = encode(message, Vec::new());
+        self.links.send(NodeId::HUB, message, now);
     }
 }

@@ -1,67 +1,203 @@
-//! The lives of a node's ranks, from before they join until the node leaves after them.
+//! The lives of a node's ranks: whether each has joined, finalized or exited, and which of those
+//! changes the hub has yet to learn.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::{Node, NodeEvent, Phase};
-use crate::client::call::{Answer, Operation, RequestId};
-use crate::error::{Error, Result, invalid};
-use crate::fence::FenceId;
+use crate::client::call::Operation;
+use crate::error::{Result, invalid};
 use crate::job::participants::Participants;
-use crate::job::{Exit, NodeId, Rank};
+use crate::job::{Exit, Rank};
 use crate::limits;
-use crate::message::{Stage, Termination, ToHub, encode};
+use crate::message::{Stage, Termination};
 use crate::util::time::{Time, earliest};
 
 /// Ordinary exits are reported together, and usually only as the node leaves.
 const BATCH: Duration = Duration::from_millis(100);
-/// How long a rank that joins waits to hear where its neighbours run.
-const STARTS_LIMIT: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
 struct Life {
     stage: Stage,
     /// Its clients that have joined and not finalized. It may speak several protocols at once.
     clients: u32,
-    is_gone: bool,
+    /// How many programs have joined as this rank, one after the other.
+    programs: u32,
+    /// How many fences of each kind its current program has entered.
+    plain_fences: u32,
+    connects: u32,
+    disconnects: u32,
+    /// Since when it has been gone. Its process may still run, if that is a wrapper script.
+    gone_since: Option<Time>,
     exit: Option<Exit>,
 }
 
 #[derive(Debug, Default)]
 pub struct Ranks {
     lives: BTreeMap<Rank, Life>,
+    is_spawned: bool,
     running: usize,
-    /// Those whose binding is still to be heard of, and the joins that wait for that.
-    unstarted: BTreeSet<Rank>,
-    held: Vec<RequestId>,
-    hold_until: Option<Time>,
     unreported: BTreeSet<Rank>,
     report_at: Option<Time>,
-    /// Why no rank can join any more.
-    pub refusal: Option<Error>,
 }
 
 impl Ranks {
-    pub fn expect(&mut self, ranks: impl Iterator<Item = Rank>) -> Result<()> {
-        self.lives = ranks
-            .take(limits::LOCAL_RANKS + 1)
-            .map(|rank| (rank, Life::default()))
-            .collect();
-        self.running = self.lives.len();
-        limits::check("ranks on one node", self.running, limits::LOCAL_RANKS)?;
-        if self.lives.is_empty() {
-            Err(invalid("the layout gives this node no rank"))
-        } else {
-            Ok(())
+    pub fn new(ranks: impl Iterator<Item = Rank>, is_spawned: bool) -> Result<Self> {
+        let ranks = ranks.take(limits::LOCAL_RANKS + 1);
+        let lives: BTreeMap<_, _> = ranks.map(|rank| (rank, Life::default())).collect();
+        limits::check("ranks on one node", lives.len(), limits::LOCAL_RANKS)?;
+        if lives.is_empty() {
+            return Err(invalid("the layout gives this node no rank"));
         }
+        Ok(Self {
+            running: lives.len(),
+            lives,
+            is_spawned,
+            ..Self::default()
+        })
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = Rank> + '_ {
+        self.lives.keys().copied()
     }
 
     pub fn count(&self) -> usize {
         self.lives.len()
     }
 
+    /// How many have not exited.
+    pub fn running(&self) -> usize {
+        self.running
+    }
+
+    pub fn check(&mut self, rank: Rank) -> Result<()> {
+        self.life(rank)?;
+        Ok(())
+    }
+
+    /// Those that have ever joined.
+    pub fn joined(&self) -> impl Iterator<Item = Rank> + '_ {
+        self.all().filter(|rank| self.programs(*rank) > 0)
+    }
+
+    /// How many programs have joined as this rank. 0 for a rank of another node.
+    pub fn programs(&self, rank: Rank) -> u32 {
+        self.lives.get(&rank).map_or(0, |life| life.programs)
+    }
+
+    /// Whether any of these ranks is in the first plain fence of its program.
+    pub fn is_starting_up(&self, ranks: &Participants) -> bool {
+        let mut lives = ranks.iter().filter_map(|rank| self.lives.get(&rank.rank));
+        lives.any(|life| life.plain_fences <= 1)
+    }
+
+    /// See [`Termination::is_detached`]. A spawn begins connected to its parents.
+    pub fn is_detached(&self, rank: Rank) -> bool {
+        let is_alone = |life: &Life| {
+            life.stage == Stage::Finalized || life.disconnects >= life.connects.max(1)
+        };
+        self.is_spawned && self.lives.get(&rank).is_some_and(is_alone)
+    }
+
+    /// When the first rank died that had joined and not finalized.
+    pub fn first_death(&self) -> Option<Time> {
+        let joined = self
+            .lives
+            .values()
+            .filter(|life| life.stage == Stage::Joined);
+        earliest(joined.map(|life| life.gone_since))
+    }
+
+    /// A client joins as this rank. Returns whether the rank had counted as gone.
+    pub fn join(&mut self, rank: Rank, now: Time) -> Result<bool> {
+        let life = self.life(rank)?;
+        if life.exit.is_some() {
+            return Err(invalid(format!("rank {rank} has exited")));
+        }
+        let was_gone = life.gone_since.is_some();
+        if life.clients == 0 {
+            *life = Life {
+                stage: Stage::Joined,
+                programs: life.programs.saturating_add(1),
+                ..Life::default()
+            };
+        }
+        life.clients += 1;
+        if was_gone {
+            self.report(rank, now);
+        }
+        Ok(was_gone)
+    }
+
+    pub fn record_fence(&mut self, rank: Rank, operation: &Operation) {
+        let Some(life) = self.lives.get_mut(&rank) else {
+            return;
+        };
+        let count = match operation {
+            Operation::Plain => &mut life.plain_fences,
+            Operation::Connect => &mut life.connects,
+            Operation::Disconnect => &mut life.disconnects,
+            Operation::Named(..) => return,
+        };
+        *count = count.saturating_add(1);
+    }
+
+    /// A client of this rank has finalized or, if not, lost its connection. Returns whether that
+    /// makes the rank count as gone.
+    pub fn remove_client(&mut self, rank: Rank, has_finalized: bool, now: Time) -> Result<bool> {
+        let life = self.life(rank)?;
+        life.clients = life.clients.saturating_sub(1);
+        if life.clients > 0 || life.exit.is_some() {
+            return Ok(false);
+        }
+        if has_finalized {
+            life.stage = Stage::Finalized;
+            return Ok(false);
+        }
+        life.gone_since = Some(now);
+        self.report(rank, now);
+        Ok(true)
+    }
+
+    /// A rank's process has ended. Returns how far it had come, unless its exit was known.
+    pub fn exit(&mut self, rank: Rank, exit: Exit, now: Time) -> Result<Option<Stage>> {
+        let life = self.life(rank)?;
+        if life.exit.is_some() {
+            return Ok(None);
+        }
+        life.exit = Some(exit);
+        life.gone_since.get_or_insert(now);
+        let stage = life.stage;
+        self.running -= 1;
+        let is_urgent = stage == Stage::Joined || exit.failure().is_some() || self.running == 0;
+        self.report(rank, if is_urgent { now } else { now + BATCH });
+        Ok(Some(stage))
+    }
+
+    /// When [`Self::take_report`] is due.
     pub fn poll_timeout(&self) -> Option<Time> {
-        earliest([self.hold_until, self.report_at])
+        self.report_at
+    }
+
+    /// The ranks that have gone since the last report or, with `None`, come back.
+    pub fn take_report(&mut self) -> Vec<(Rank, Option<Termination>)> {
+        self.report_at = None;
+        let ranks = std::mem::take(&mut self.unreported).into_iter();
+        ranks.map(|rank| (rank, self.termination(rank))).collect()
+    }
+
+    fn termination(&self, rank: Rank) -> Option<Termination> {
+        let life = self.lives.get(&rank)?;
+        life.gone_since?;
+        Some(Termination {
+            stage: life.stage,
+            exit: life.exit,
+            is_detached: self.is_detached(rank),
+        })
+    }
+
+    fn report(&mut self, rank: Rank, time: Time) {
+        self.unreported.insert(rank);
+        self.report_at = earliest([self.report_at, Some(time)]);
     }
 
     fn life(&mut self, rank: Rank) -> Result<&mut Life> {
@@ -71,214 +207,52 @@ impl Ranks {
     }
 }
 
-impl Node {
-    /// Holds joins back, briefly, until every rank has started or exited.
-    pub fn await_starts(&mut self) {
-        self.ranks.unstarted = self.ranks.lives.keys().copied().collect();
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::seconds;
+
+    const NOW: Time = Time::ZERO;
+
+    fn two_ranks(is_spawned: bool) -> Ranks {
+        let mut ranks = Ranks::new([Rank(0), Rank(1)].into_iter(), is_spawned).unwrap();
+        ranks.join(Rank(0), NOW).unwrap();
+        ranks
     }
 
-    /// A rank's program has begun, on these CPUs if they are known.
-    pub fn rank_started(&mut self, rank: Rank, cpus: Option<Vec<u32>>) -> Result<()> {
-        self.ranks.life(rank)?;
-        self.ranks.unstarted.remove(&rank);
-        self.here.bindings.extend(cpus.map(|cpus| (rank, cpus)));
-        Ok(())
+    #[test]
+    fn a_lost_connection_is_reported_at_once_and_taken_back_by_the_next_program() {
+        let mut ranks = two_ranks(false);
+        assert_eq!(ranks.remove_client(Rank(0), false, seconds(1)), Ok(true));
+        assert_eq!(ranks.poll_timeout(), Some(seconds(1)));
+        assert_eq!(ranks.first_death(), Some(seconds(1)));
+        assert_eq!(ranks.take_report()[0].1.unwrap().exit, None);
+        assert_eq!(ranks.join(Rank(0), seconds(2)), Ok(true));
+        assert_eq!(ranks.take_report(), [(Rank(0), None)]);
+        assert_eq!(ranks.first_death(), None);
     }
 
-    /// A rank's process has ended. Only the first report counts.
-    pub fn rank_exited(&mut self, rank: Rank, exit: Exit, now: Time) -> Result<()> {
-        let life = self.ranks.life(rank)?;
-        if life.exit.is_some() {
-            return Ok(());
-        }
-        life.exit = Some(exit);
-        let stage = life.stage;
-        self.ranks.running -= 1;
-        self.ranks.unstarted.remove(&rank);
-        self.set_gone(
-            rank,
-            true,
-            stage == Stage::Joined || exit.failure().is_some(),
-            now,
-        )?;
-        // Whoever waits for a rank that never joined keeps waiting, so that the hub can say why.
-        self.store.set_ended(
-            self.process(rank),
-            stage == Stage::Finalized || self.continues(),
-            now,
-        )
+    #[test]
+    fn an_ordinary_exit_waits_for_others_unless_it_is_the_last() {
+        let mut ranks = two_ranks(false);
+        ranks.remove_client(Rank(0), true, NOW).unwrap();
+        ranks.exit(Rank(0), Exit::Code(0), NOW).unwrap();
+        assert_eq!(ranks.poll_timeout(), Some(BATCH));
+        ranks.exit(Rank(1), Exit::Code(0), NOW).unwrap();
+        assert_eq!(ranks.poll_timeout(), Some(NOW));
     }
 
-    /// Takes every rank that is still running to have exited.
-    pub fn finish(&mut self, now: Time) {
-        for rank in self.ranks.lives.keys().copied().collect::<Vec<_>>() {
-            if let Err(error) = self.rank_exited(rank, Exit::Unknown, now) {
-                self.fail(&error, now);
-            }
+    #[test]
+    fn only_a_spawned_rank_that_has_undone_every_connect_is_detached() {
+        for is_spawned in [false, true] {
+            let mut ranks = two_ranks(is_spawned);
+            let mut after = |operation| {
+                ranks.record_fence(Rank(0), &operation);
+                ranks.is_detached(Rank(0))
+            };
+            assert!(!after(Operation::Connect) && !after(Operation::Connect));
+            assert!(!after(Operation::Disconnect));
+            assert_eq!(after(Operation::Disconnect), is_spawned);
         }
-    }
-
-    pub(super) fn join(&mut self, rank: Rank, request: RequestId, now: Time) -> Result<()> {
-        if let Some(error) = self.ranks.refusal.clone() {
-            self.end(1, error.clone(), false);
-            return Err(error);
-        }
-        let life = self.ranks.life(rank)?;
-        if life.exit.is_some() {
-            return Err(invalid(format!("rank {rank} has exited")));
-        }
-        (life.stage, life.clients) = (Stage::Joined, life.clients + 1);
-        if life.is_gone {
-            self.set_gone(rank, false, true, now)?;
-        }
-        if let Some((offset, timeline)) = self
-            .timeline
-            .as_mut()
-            .filter(|(_, timeline)| timeline.fences.is_empty())
-        {
-            timeline.last_join = Some((rank, offset.saturating_add(now)));
-        }
-        self.wake(now);
-        self.ranks.held.push(request);
-        self.ranks.hold_until.get_or_insert(now + STARTS_LIMIT);
-        Ok(())
-    }
-
-    /// A client that had joined has finalized or, if not, lost its connection.
-    pub(super) fn part(&mut self, rank: Rank, finalized: bool, now: Time) -> Result<()> {
-        let life = self.ranks.life(rank)?;
-        life.clients = life.clients.saturating_sub(1);
-        match (life.clients, life.exit) {
-            (0, None) if finalized => life.stage = Stage::Finalized,
-            (0, None) => self.set_gone(rank, true, true, now)?,
-            _ => {}
-        }
-        Ok(())
-    }
-
-    pub(super) fn joined(&self) -> Participants {
-        let joined = self
-            .ranks
-            .lives
-            .iter()
-            .filter(|(_, life)| life.stage != Stage::Expected);
-        Participants::of(joined.map(|(rank, _)| self.process(*rank)))
-    }
-
-    /// Lets held joins go, and reports terminations, when it is time. Returns whether it did.
-    pub(super) fn tend_ranks(&mut self, now: Time) -> bool {
-        let all_started = self.ranks.unstarted.is_empty();
-        if self
-            .ranks
-            .hold_until
-            .take_if(|limit| all_started || *limit <= now)
-            .is_some()
-        {
-            self.ranks.unstarted.clear();
-            self.answers.extend(
-                self.ranks
-                    .held
-                    .drain(..)
-                    .map(|request| (request, Ok(Answer::Done))),
-            );
-            return true;
-        }
-        let all_exited = self.ranks.running == 0;
-        if self
-            .ranks
-            .report_at
-            .take_if(|time| all_exited || *time <= now)
-            .is_none()
-        {
-            return false;
-        }
-        let termination = |life: &Life| {
-            life.is_gone.then_some(Termination {
-                stage: life.stage,
-                exit: life.exit,
-            })
-        };
-        let ranks = std::mem::take(&mut self.ranks.unreported).into_iter();
-        let terminations = ranks
-            .map(|rank| (rank, self.ranks.lives.get(&rank).and_then(termination)))
-            .collect();
-        let progress = self.fences.take_progress();
-        self.tell_hub(&ToHub::Terminations(terminations, progress), now);
-        true
-    }
-
-    /// Leaves once the last rank has, without waiting for any other node. Returns whether it moved on.
-    pub(super) fn tend_leave(&mut self, now: Time) -> bool {
-        match self.phase {
-            Phase::Finished => false,
-            Phase::Registering | Phase::Leaving if self.links.has_forgotten(NodeId::HUB) => {
-                self.done()
-            }
-            Phase::Leaving => self.links.seems_gone(NodeId::HUB) && self.done(),
-            Phase::Registering => false,
-            _ if self.ranks.running == 0
-                && (self.ended.is_some() || self.links.can_close_peer_links()) =>
-            {
-                self.leave(now)
-            }
-            _ => false,
-        }
-    }
-
-    fn leave(&mut self, now: Time) -> bool {
-        let mut timeline = self.timeline.take().map(|(_, timeline)| timeline);
-        timeline
-            .iter_mut()
-            .for_each(|timeline| timeline.links = self.links.usage().collect());
-        self.links.close_peer_links();
-        while let Some(event) = self.links.poll_event() {
-            let _ = self.link_event(event, now);
-        }
-        // What a fence of the whole job has spread needs no keeping.
-        let namespace = &self.here.namespace;
-        let whole = FenceId::new(&Operation::Plain, &Participants::all(namespace));
-        let is_only_namespace = self.here.world.iter().len() == 1 && namespace.parent.is_none();
-        let since = if is_only_namespace {
-            self.fences.shared(whole)
-        } else {
-            0
-        };
-        let is_wanted = self.ended.is_none() && (namespace.nodes().len() > 1 || !is_only_namespace);
-        let ranks = self
-            .ranks
-            .lives
-            .keys()
-            .filter(|_| is_wanted)
-            .map(|rank| namespace.process(*rank));
-        let keys = self
-            .store
-            .table
-            .changes(self.here.node, ranks, since)
-            .unwrap_or_default();
-        let message = ToHub::Leave {
-            askers: self.store.take_askers(),
-            timeline,
-        };
-        self.links.send(NodeId::HUB, encode(&message, keys), now);
-        self.phase = Phase::Leaving;
-        true
-    }
-
-    fn done(&mut self) -> bool {
-        self.links.forget(NodeId::HUB);
-        self.phase = Phase::Finished;
-        self.events.push_back(NodeEvent::Finished);
-        true
-    }
-
-    fn set_gone(&mut self, rank: Rank, is_gone: bool, urgent: bool, now: Time) -> Result<()> {
-        self.ranks.life(rank)?.is_gone = is_gone;
-        self.fences.set_dead(self.process(rank), is_gone);
-        self.ranks.unreported.insert(rank);
-        self.ranks.report_at = earliest([
-            self.ranks.report_at,
-            Some(if urgent { now } else { now + BATCH }),
-        ]);
-        Ok(())
     }
 }

@@ -12,21 +12,40 @@ use tracing_subscriber::layer::SubscriberExt;
 
 use crate::error::{Result, invalid};
 use crate::job::CommandLine;
-use crate::settings::{SETTINGS, Setting, Settings, switch};
+use crate::settings::{JOB_WIDE, SETTINGS, Setting, Settings, switch};
 use crate::util::text::one_line;
 
 type Sink = Arc<dyn Fn(Level, &str) + Send + Sync>;
+
+/// Open MPI's switch for fault tolerance, which implies `on_failure=continue`.
+const FAULT_TOLERANCE_VARIABLE: &str = "OMPI_MCA_mpi_ft_enable";
+/// Other programs' variables, and the settings that they are the defaults of.
+const FOREIGN_VARIABLES: [(&str, &str); 3] = [
+    ("UCX_TLS", "ucx_tls"),
+    ("UCX_NET_DEVICES", "ucx_net_devices"),
+    ("TMPDIR", "tmpdir"),
+];
+
+/// A setting that was set.
+#[derive(Clone)]
+struct Given {
+    text: String,
+    origin: String,
+    /// Whether it comes from [`Config::set`], and so is the host's own choice.
+    is_fixed: bool,
+}
 
 /// What a hub, node or peer is made with.
 #[derive(Clone, Default)]
 pub struct Config {
     settings: Settings,
-    /// The text and origin of each setting that was set.
-    given: BTreeMap<&'static str, (String, String)>,
+    given: BTreeMap<&'static str, Given>,
     sink: Option<Sink>,
     pub(super) user: Option<u32>,
     pub(super) hub_address: Option<IpAddr>,
     pub(super) awaits_starts: bool,
+    pub(super) relies_on_scheduler: bool,
+    pub(super) directory_name: Option<String>,
     pub(super) command_lines: BTreeMap<u32, CommandLine>,
 }
 
@@ -53,54 +72,47 @@ impl Config {
         site_too: bool,
     ) -> Result<()> {
         let lookup = |name: &str| lookup(name).filter(|value| !value.trim().is_empty());
-        for setting in SETTINGS
-            .iter()
-            .filter(|setting| site_too || !setting.site_only)
-        {
+        for setting in SETTINGS {
             let variable = setting.variable();
-            lookup(&variable).map_or(Ok(()), |value| {
-                self.set_from(&variable, setting.name, &value)
-            })?;
+            if (site_too || !setting.site_only)
+                && let Some(value) = lookup(&variable)
+            {
+                self.set_from(&variable, setting.name, &value)?;
+            }
         }
-        for (variable, name) in [
-            ("UCX_TLS", "ucx_tls"),
-            ("UCX_NET_DEVICES", "ucx_net_devices"),
-            ("TMPDIR", "tmpdir"),
-        ] {
+        for (variable, name) in FOREIGN_VARIABLES {
             if let Some(value) = lookup(variable).filter(|_| !self.given.contains_key(name)) {
                 // These are not ours, so a value that we cannot read must not stop a job.
                 let _ = self.set_from(variable, name, &value);
             }
         }
-        const FAULT_TOLERANT: &str = "OMPI_MCA_mpi_ft_enable";
         if lookup("ROLLCALL_ON_FAILURE").is_none()
-            && lookup(FAULT_TOLERANT).is_some_and(|value| switch(&value) == Ok(true))
+            && lookup(FAULT_TOLERANCE_VARIABLE).is_some_and(|value| switch(&value) == Ok(true))
         {
-            self.set_from(FAULT_TOLERANT, "on_failure", "continue")?;
+            self.set_from(FAULT_TOLERANCE_VARIABLE, "on_failure", "continue")?;
         }
         Ok(())
     }
 
     /// Sets a setting, by any spelling of its name.
     pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
-        self.set_from(name, name, value)
+        let given = Given {
+            text: value.trim().into(),
+            origin: name.into(),
+            is_fixed: true,
+        };
+        self.apply(name, given)
     }
 
-    /// The same, saying where the value comes from.
+    /// The same for a value that a user or a site wrote, saying where. Under a scheduler, a hub gives
+    /// such a value up for that of its nodes.
     pub fn set_from(&mut self, origin: &str, name: &str, value: &str) -> Result<()> {
-        let setting = Setting::named(name)
-            .ok_or_else(|| invalid(one_line(&format!("{origin}: there is no setting {name:?}"))))?;
-        let applied = setting.apply(&mut self.settings, value);
-        applied.map_err(|error| {
-            invalid(one_line(&format!(
-                "{origin}: {:?} is no value for {}: {error}",
-                value.trim(),
-                setting.name
-            )))
-        })?;
-        self.given
-            .insert(setting.name, (value.trim().into(), origin.into()));
-        Ok(())
+        let given = Given {
+            text: value.trim().into(),
+            origin: origin.into(),
+            is_fixed: false,
+        };
+        self.apply(name, given)
     }
 
     /// Every setting with its value and, unless that is the default, its origin.
@@ -108,7 +120,7 @@ impl Config {
         SETTINGS
             .iter()
             .map(|setting| match self.given.get(setting.name) {
-                Some((value, origin)) => (setting, value.as_str(), Some(origin.as_str())),
+                Some(given) => (setting, given.text.as_str(), Some(given.origin.as_str())),
                 None => (setting, setting.default, None),
             })
     }
@@ -143,6 +155,55 @@ impl Config {
     /// Says what the ranks of the layout's program number `program` are started with.
     pub fn set_command_line(&mut self, program: u32, command_line: CommandLine) {
         self.command_lines.insert(program, command_line);
+    }
+
+    /// Says that a scheduler such as Slurm ends a job whose launcher or nodes are gone. Silence then
+    /// ends the job only while a rank waits, and ranks that never join depend on nothing.
+    pub fn rely_on_scheduler(&mut self) {
+        self.relies_on_scheduler = true;
+    }
+
+    /// Names the job's temporary directory, which otherwise gets a random name.
+    pub fn set_directory_name(&mut self, name: &str) {
+        self.directory_name = Some(name.into());
+    }
+
+    /// Where a setting's value comes from, unless it is the default.
+    pub(super) fn origin(&self, name: &str) -> Option<&str> {
+        Some(&self.given.get(name)?.origin)
+    }
+
+    /// The names and values of the job-wide settings, for a node to pass to the hub.
+    pub(super) fn job_settings(&self) -> Vec<(String, String)> {
+        let mut settings = Vec::new();
+        for (name, given) in &self.given {
+            if self.relies_on_scheduler && JOB_WIDE.contains(name) && !given.is_fixed {
+                settings.push((name.to_string(), given.text.clone()));
+            }
+        }
+        settings
+    }
+
+    /// Those of them that a hub may take from a node.
+    pub(super) fn adoptable_settings(&self) -> Vec<&'static Setting> {
+        let is_fixed = |name| self.given.get(name).is_some_and(|given| given.is_fixed);
+        let is_adoptable =
+            |setting: &&Setting| JOB_WIDE.contains(&setting.name) && !is_fixed(setting.name);
+        SETTINGS.iter().filter(is_adoptable).collect()
+    }
+
+    fn apply(&mut self, name: &str, given: Given) -> Result<()> {
+        let Given { text, origin, .. } = &given;
+        let refuse = |reason: String| invalid(one_line(&format!("{origin}: {reason}")));
+        let Some(setting) = Setting::named(name) else {
+            return Err(refuse(format!("there is no setting {name:?}")));
+        };
+        if let Err(error) = setting.apply(&mut self.settings, text) {
+            let name = setting.name;
+            return Err(refuse(format!("{text:?} is no value for {name}: {error}")));
+        }
+        self.given.insert(setting.name, given);
+        Ok(())
     }
 
     /// A subscriber for our own events only: the process's is the host's to choose.

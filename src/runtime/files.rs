@@ -127,18 +127,9 @@ fn set_thread_groups(groups: &[Gid]) -> io::Result<()> {
     }
 }
 
-/// Makes a private directory with a random name, for one node of a job.
-pub fn make_directory(user: Option<u32>, parent: Option<&Path>) -> io::Result<PathBuf> {
-    make_named_directory(user, parent, None)
-}
-
-/// The same, but it is called `name` if that is a plain file name that nothing has yet.
-pub fn make_named_directory(
-    user: Option<u32>,
-    parent: Option<&Path>,
-    name: Option<&str>,
-) -> io::Result<PathBuf> {
-    let parent = parent.unwrap_or(Path::new("/tmp"));
+/// Makes a private directory for one node of a job. It is called `name` if that is a plain file name
+/// that nothing has yet, and otherwise has a random name.
+pub fn make_directory(user: Option<u32>, parent: &Path, name: Option<&str>) -> io::Result<PathBuf> {
     as_user_retrying(user, || {
         if let Some(name) = name
             && !name.contains('/')
@@ -262,7 +253,7 @@ mod tests {
     #[test]
     fn a_directory_gets_the_wanted_name_only_if_that_is_plain_and_free() {
         let root = tempfile::tempdir().unwrap();
-        let make = |name| make_named_directory(None, Some(root.path()), Some(name)).unwrap();
+        let make = |name| make_directory(None, root.path(), Some(name)).unwrap();
         let first = make("wanted");
         assert_eq!(first, root.path().join("wanted"));
         assert_eq!(

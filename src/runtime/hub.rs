@@ -1,19 +1,21 @@
 //! A hub on real sockets.
 
 use std::os::fd::BorrowedFd;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use super::Config;
 use super::driver::Driver;
 use super::engine::Role;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result, invalid};
 use crate::hub::{self, HubEvent, Launch};
 use crate::job::NodeId;
 use crate::job::contact::{Contact, Secret};
 use crate::job::layout::Layout;
+use crate::job::world::Namespace;
 use crate::link::{Action, Identity, Links};
-use crate::transport::{Network, listen, system};
+use crate::settings::{Interfaces, Settings};
+use crate::transport::listen::{self, Listeners};
+use crate::transport::{Network, system};
 use crate::util::time::Time;
 
 /// The launcher's end of a job. Make it before any node, and give the nodes its contact.
@@ -23,12 +25,13 @@ pub struct Hub {
     driver: Driver<Served>,
     contact: Contact,
     encoded_contact: String,
+    /// As they were given.
+    settings: Settings,
 }
 
 struct Served {
     hub: hub::Hub,
-    /// Where the timeline goes, until it has.
-    trace: Option<PathBuf>,
+    has_written_trace: bool,
     user: Option<u32>,
 }
 
@@ -50,12 +53,15 @@ impl Hub {
     /// Starts to listen, on the interfaces and ports that the settings allow.
     pub fn new(config: &Config, launch: Launch) -> Result<Self> {
         let (settings, secret) = (config.settings(), Secret(system::random()?));
-        let hub = hub::Hub::new(
+        let mut hub = hub::Hub::new(
             identity(NodeId::HUB, secret, config)?,
             launch,
             settings.clone(),
         )?;
-        let listeners = listen::listen(settings, false)?;
+        if config.relies_on_scheduler {
+            hub.rely_on_scheduler(config.adoptable_settings());
+        }
+        let listeners = open_listeners(config)?;
         let contact = Contact {
             secret,
             first_node: NodeId(0),
@@ -63,12 +69,13 @@ impl Hub {
         };
         let served = Served {
             hub,
-            trace: settings.trace.clone(),
+            has_written_trace: false,
             user: config.user,
         };
         Ok(Self {
             driver: Driver::new(served, listeners.sockets, config)?,
             encoded_contact: contact.encode(),
+            settings: settings.clone(),
             contact,
         })
     }
@@ -77,6 +84,24 @@ impl Hub {
     /// command lines and out of logs and ranks' environments.
     pub fn contact(&self) -> &str {
         &self.encoded_contact
+    }
+
+    /// The settings in force. Under a scheduler, the first node to register may have changed some.
+    pub fn settings(&self) -> Settings {
+        let current = self
+            .driver
+            .call(|served, _, _| Ok(served.hub.settings().clone()));
+        current.unwrap_or_else(|_| self.settings.clone())
+    }
+
+    /// The namespace whose nodes are made with this contact, for [`crate::Node::without_waiting`].
+    pub fn namespace(&self, contact: &str) -> Result<Namespace> {
+        let node = Contact::parse(contact)?.first_node;
+        self.driver
+            .call(|served, _, _| match served.hub.namespace(node) {
+                Some(namespace) => Ok(Namespace::clone(namespace)),
+                None => Err(invalid("the contact is not one of this job")),
+            })
     }
 
     /// Waits for an event. `None` if the time is up, or after [`Self::wake`]. After an error the hub
@@ -108,7 +133,7 @@ impl Hub {
     pub fn spawned(&self, id: u64, layout: Layout) -> Result<String> {
         let first_node = self
             .driver
-            .call(|served, _, now| served.hub.spawned(id, layout, now))?;
+            .call(|served, _, _| served.hub.spawned(id, layout))?;
         Ok(Contact {
             first_node,
             ..self.contact.clone()
@@ -116,14 +141,15 @@ impl Hub {
         .encode())
     }
 
-    /// Answers [`HubEvent::Spawn`] with why it cannot be done.
+    /// Answers [`HubEvent::Spawn`] with why it cannot be done. This may follow [`Self::spawned`], and
+    /// does nothing once the ranks have all started.
     pub fn spawn_failed(&self, id: u64, reason: &str) {
-        self.tell(|hub, now| hub.spawn_failed(id, reason, now));
+        self.with_hub(|hub| hub.spawn_failed(id, reason));
     }
 
     /// Ends the job for the launcher's own reason. [`HubEvent::End`] follows, unless one came first.
     pub fn end(&self, status: i32, message: &str) {
-        self.tell(|hub, now| hub.end(status, message, now));
+        self.with_hub(|hub| hub.end(status, message));
     }
 
     /// Waits this long at most for the nodes to finish. The events that remain end with
@@ -132,25 +158,42 @@ impl Hub {
         let _ = self.driver.wait_out(Some(timeout), |served, _| {
             Ok(served.hub.is_finished().then_some(()))
         });
-        self.tell(|hub, _| hub.finish());
+        self.with_hub(hub::Hub::finish);
     }
 
     /// A hub that has failed says so in [`Self::next_event`].
-    fn tell(&self, work: impl FnOnce(&mut hub::Hub, Time)) {
-        let _ = self
-            .driver
-            .call(|served, _, now| Ok((work(&mut served.hub, now), ())));
+    fn with_hub(&self, work: impl FnOnce(&mut hub::Hub)) {
+        let _ = self.driver.call(|served, _, _| {
+            work(&mut served.hub);
+            Ok(())
+        });
+    }
+}
+
+/// A site's `interfaces` are those of its compute nodes. A login node that has none of them listens
+/// on all of its own.
+fn open_listeners(config: &Config) -> Result<Listeners> {
+    match listen::listen(config.settings(), false) {
+        Err(error) if error.kind == ErrorKind::Invalid && config.relies_on_scheduler => {
+            let mut settings = config.settings().clone();
+            settings.interfaces = Interfaces::default();
+            listen::listen(&settings, false)
+        }
+        result => result,
     }
 }
 
 impl Served {
     fn next_event(&mut self) -> Option<HubEvent> {
-        if let Some(path) = self.trace.take_if(|_| self.hub.is_finished()) {
-            let trace = self.hub.trace();
-            if let Err(error) = super::files::as_user(self.user, || std::fs::write(&path, trace)) {
-                return Some(HubEvent::Message(format!(
-                    "cannot write the trace to {path:?}: {error}"
-                )));
+        if self.hub.is_finished()
+            && !self.has_written_trace
+            && let Some(path) = &self.hub.settings().trace
+        {
+            self.has_written_trace = true;
+            let write = || std::fs::write(path, self.hub.trace());
+            if let Err(error) = super::files::as_user(self.user, write) {
+                let text = format!("cannot write the trace to {path:?}: {error}");
+                return Some(HubEvent::Message(text));
             }
         }
         self.hub.poll_event()
@@ -159,7 +202,7 @@ impl Served {
 
 impl Role for Served {
     fn links(&mut self) -> &mut Links {
-        &mut self.hub.links
+        self.hub.links()
     }
 
     fn advance(&mut self, _: &mut Network, now: Time) {
@@ -167,7 +210,7 @@ impl Role for Served {
     }
 
     fn poll_action(&mut self) -> Option<Action> {
-        self.hub.links.poll_action()
+        self.hub.links().poll_action()
     }
 
     fn poll_timeout(&self) -> Option<Time> {
@@ -182,7 +225,11 @@ impl Role for Served {
         self.hub.is_deserted()
     }
 
-    fn fail(&mut self, error: &Error, now: Time) {
-        self.hub.end(1, &format!("the launcher: {error}"), now);
+    fn fail(&mut self, error: &Error, _: Time) {
+        self.hub.end(1, &format!("the launcher: {error}"));
+    }
+
+    fn cannot_accept(&mut self, error: &Error, _: Time) {
+        self.hub.fail_if_used(format!("the launcher: {error}"));
     }
 }

@@ -9,8 +9,8 @@ use bytes::Bytes;
 
 use super::bootstrap::Bootstrap;
 use super::driver::Driver;
-use super::server::{self, Server};
-use super::{Config, node, pmi_client};
+use super::server::Server;
+use super::{Config, node, pmi_client, registration};
 use crate::client::call::{
     Answer, Call, Collect, Fence, Get, KeyValue, Operation, Owner, Reply, RequestId, Scope, Wait,
 };
@@ -22,6 +22,7 @@ use crate::limits;
 use crate::link::Route;
 use crate::node::Message;
 use crate::pmix::value::Value;
+use crate::util::time::Time;
 
 /// How long an abort waits to hear that the job has ended.
 const ABORT_LIMIT: Duration = Duration::from_secs(2);
@@ -36,8 +37,7 @@ enum Resumable {
 #[derive(Default)]
 struct Calls {
     last_tag: u32,
-    resumable: BTreeMap<Resumable, u32>,
-    answers: BTreeMap<u32, Reply>,
+    resumable: BTreeMap<Resumable, RequestId>,
     has_left: bool,
 }
 
@@ -51,15 +51,16 @@ pub struct Peer {
     client: u64,
     calls: Mutex<Calls>,
     timeout: Duration,
+    long_wait_notice: Duration,
     bootstrap: Option<Bootstrap>,
 }
 
 impl Peer {
     /// Joins the job of a hub whose layout puts rank `r` alone on node `r`. Host names may repeat.
     pub fn join(config: &Config, contact: &str, rank: u32) -> Result<Self> {
-        let driver = server::register(config, contact, rank)?;
+        let driver = registration::register(config, contact, rank)?;
         let (namespace, client) = driver.call(|server, _, now| {
-            let here = &server.node.here;
+            let here = server.node.info();
             if !here.namespace.ranks_on(here.node).eq([Rank(rank)]) {
                 let error = invalid(format!(
                     "a peer needs a node of its own: the hub's layout must put rank {rank} alone on node {rank}"
@@ -76,13 +77,14 @@ impl Peer {
             client,
             calls: Mutex::default(),
             timeout: config.settings().timeout,
+            long_wait_notice: config.settings().long_wait_notice(),
             bootstrap: None,
         };
         peer.call(Call::Join(Rank(rank))).map(|()| peer)
     }
 
     /// Joins with `ROLLCALL_CONTACT` and `ROLLCALL_RANK` if they are set, else through the launcher's
-    /// `PMI_FD`, else as a job of one. In the last two cases rank 0 runs the hub and prints its messages.
+    /// PMI, else as a job of one. In the last two cases rank 0 runs the hub and prints its messages.
     pub fn join_from_environment(config: &Config) -> Result<Self> {
         if let Ok(contact) = std::env::var("ROLLCALL_CONTACT") {
             return Self::join(config, &contact, pmi_client::number("ROLLCALL_RANK")?);
@@ -111,43 +113,35 @@ impl Peer {
     /// Sets one of our keys. Others are sure to see it after the next fence.
     pub fn put(&self, key: &[u8], value: &[u8]) -> Result<()> {
         limits::check("bytes in a value", value.len(), limits::VALUE)?;
-        self.call(Call::Commit(vec![(
-            Scope::Global,
-            KeyValue {
-                key: checked_key(key)?,
-                value: Value::bytes(value).0,
-            },
-        )]))
+        let entry = KeyValue {
+            key: checked_key(key)?,
+            value: Value::bytes(value).0,
+        };
+        self.call(Call::Commit(vec![(Scope::Global, entry)]))
     }
 
     /// Waits for every rank. After a timeout we are still in the fence, and the next call resumes it.
     pub fn fence(&self, collect: bool, timeout: Option<Duration>) -> Result<()> {
-        let (participants, collect) = (
-            Participants::all(&self.namespace),
-            if collect { Collect::Yes } else { Collect::No },
-        );
         let fence = Fence {
             operation: Operation::Plain,
-            participants,
-            collect,
+            participants: Participants::all(&self.namespace),
+            collect: if collect { Collect::Yes } else { Collect::No },
             timeout: None,
         };
-        self.resume(Resumable::Fence, Call::Fence(fence), timeout)
-            .map(drop)
+        self.resume(Resumable::Fence, Call::Fence(fence), timeout)?;
+        Ok(())
     }
 
     /// Reads a rank's key. It waits for that rank's first put, and then 2 s for this key. After a
     /// timeout, the next call for the same key resumes it.
     pub fn get(&self, rank: u32, key: &[u8], timeout: Option<Duration>) -> Result<Bytes> {
-        self.namespace
-            .node_of(Rank(rank))
-            .ok_or_else(|| invalid(format!("there is no rank {rank} among {}", self.size())))?;
-        let (owner, key) = (
-            Owner::Process(self.namespace.process(Rank(rank))),
-            checked_key(key)?,
-        );
+        if rank >= self.size() {
+            let size = self.size();
+            return Err(invalid(format!("there is no rank {rank} among {size}")));
+        }
+        let key = checked_key(key)?;
         let get = Get {
-            owner,
+            owner: Owner::Process(self.namespace.process(Rank(rank))),
             key: Some(key.clone()),
             wait: Wait::Briefly,
             refresh: false,
@@ -163,74 +157,71 @@ impl Peer {
         value.ok_or_else(|| invalid("the value is neither bytes nor text"))
     }
 
-    /// Sends a copy of `data`, once there is room. Nothing was sent if this would block.
+    /// Sends a copy of `data`, once the receiver has space. Nothing was sent if this would block.
     pub fn send(&self, rank: u32, tag: u32, data: &[u8], timeout: Option<Duration>) -> Result<()> {
-        let attempt = |server: &mut Server, now| {
+        let attempt = |server: &mut Server, _| {
             self.check(server)?;
-            Ok(server
-                .node
-                .send_message(Rank(self.rank), Rank(rank), tag, data, now)?
-                .then_some(()))
+            let (from, to) = (Rank(self.rank), Rank(rank));
+            Ok(server.node.send_message(from, to, tag, data)?.then_some(()))
         };
-        let sent = self
-            .driver
-            .send(rank, data.len(), attempt)?
-            .map_or_else(|| self.driver.wait(timeout, attempt), |()| Ok(Some(())))?;
+        let mut sent = self.driver.send(rank, data.len(), attempt)?;
+        if sent.is_none() {
+            let subject = || format!("for rank {rank} to receive what was sent to it");
+            sent = self.wait(timeout, subject, attempt)?;
+        }
         sent.ok_or_else(|| {
-            ErrorKind::WouldBlock.because(format!(
-                "rank {rank} has not yet received what was sent before"
-            ))
+            let reason = format!("rank {rank} has not yet received what was sent before");
+            ErrorKind::WouldBlock.because(reason)
         })
     }
 
-    /// Takes the next letter from any rank.
+    /// Takes the next message from any rank.
     pub fn receive(&self, timeout: Option<Duration>) -> Result<Message> {
-        let letter = self
-            .driver
-            .wait(timeout, |server, now| match server.node.poll_message(now) {
-                None => self.check(server).map(|()| None),
-                letter => Ok(letter),
-            });
-        letter?.ok_or_else(|| ErrorKind::Timeout.because("no message came in time"))
+        let attempt = |server: &mut Server, _| {
+            let message = server.node.poll_message();
+            if message.is_none() {
+                self.check(server)?;
+            }
+            Ok(message)
+        };
+        let message = self.wait(timeout, || "for a message".into(), attempt)?;
+        message.ok_or_else(|| ErrorKind::Timeout.because("no message came in time"))
     }
 
     /// How a rank is reached, and what was tried.
     pub fn route(&self, rank: u32) -> Route {
-        let route = |node| {
-            self.driver
-                .call(|server, _, _| Ok(server.node.links.route(node)))
-                .ok()
+        let Some(node) = self.namespace.node_of(Rank(rank)) else {
+            return Route::default();
         };
-        self.namespace
-            .node_of(Rank(rank))
-            .and_then(route)
-            .unwrap_or_default()
+        let route = self
+            .driver
+            .call(|server, _, _| Ok(server.node.links().route(node)));
+        route.unwrap_or_default()
     }
 
     /// Dials every address of a rank afresh. The results show in [`Self::route`].
     pub fn probe(&self, rank: u32) {
         if let Some(node) = self.namespace.node_of(Rank(rank)) {
-            let _ = self
-                .driver
-                .call(|server, _, now| Ok((server.node.links.probe(node, now), ())));
+            // A peer that has failed says so in its next call.
+            let _ = self.driver.call(|server, _, now| {
+                server.node.links().probe(node, now);
+                Ok(())
+            });
         }
     }
 
     /// Ends the job. This returns, and so do the other ranks' calls, with an error.
     pub fn abort(&self, status: i32, message: &str) -> Result<()> {
         // The launcher is told in place of the hub, or both would print a line.
-        if self
-            .bootstrap
-            .as_ref()
-            .is_some_and(|bootstrap| bootstrap.abort(status, message))
+        if let Some(bootstrap) = &self.bootstrap
+            && bootstrap.abort(status, message)
         {
             return Ok(());
         }
-        let tag = self.begin(Call::Abort {
-            status,
-            message: message.into(),
-        })?;
-        self.answer(tag, Some(ABORT_LIMIT)).map(drop)
+        let message = message.into();
+        let request = self.begin(Call::Abort { status, message })?;
+        self.await_reply(request, Some(ABORT_LIMIT))?;
+        Ok(())
     }
 
     /// Leaves the job, once what we sent has reached its receivers or the hub. Our keys stay readable.
@@ -243,16 +234,18 @@ impl Peer {
         self.calls().has_left = true;
         let left = node::leave(&self.driver, self.timeout);
         self.driver.shut_down(Server::shut_down);
-        self.bootstrap
-            .iter()
-            .for_each(|bootstrap| bootstrap.finish(finalized.is_ok()));
+        if let Some(bootstrap) = &self.bootstrap {
+            bootstrap.finish(finalized.is_ok());
+        }
         finalized?;
-        left?.then_some(()).ok_or_else(|| {
-            ErrorKind::Unreachable.because("what was sent could not all be delivered")
-        })
+        if !left? {
+            return Err(ErrorKind::Unreachable.because("what was sent could not all be delivered"));
+        }
+        Ok(())
     }
 
-    /// Readable when a call that timed out or would have blocked is worth making again.
+    /// Readable when a call that timed out or would have blocked is worth making again, and until it
+    /// has been made.
     pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
         self.driver.descriptor()
     }
@@ -269,59 +262,89 @@ impl Peer {
         }
     }
 
+    /// Waits until `find` finds something. Without a timeout, the user is told once if that takes long.
+    fn wait<T>(
+        &self,
+        timeout: Option<Duration>,
+        subject: impl FnOnce() -> String,
+        mut find: impl FnMut(&mut Server, Time) -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        let first_limit = timeout.unwrap_or(self.long_wait_notice);
+        let found = self.driver.wait(Some(first_limit), &mut find)?;
+        if found.is_some() || timeout.is_some() {
+            return Ok(found);
+        }
+        self.driver.call(|server, _, now| {
+            let process = self.namespace.process(Rank(self.rank));
+            let who = server.node.info().world.describe(process);
+            let seconds = first_limit.as_secs_f64();
+            let text = format!("{who} has waited {seconds} s {}", subject());
+            server.node.warn("wait for a peer", text, now);
+            Ok(())
+        })?;
+        self.driver.wait(None, find)
+    }
+
     /// Makes a call that the node answers without the network.
     fn call(&self, call: Call) -> Result<()> {
-        self.answer(self.begin(call)?, None)?.transpose().map(drop)
+        let request = self.begin(call)?;
+        self.await_reply(request, None)?.transpose()?;
+        Ok(())
     }
 
     fn resume(&self, name: Resumable, call: Call, timeout: Option<Duration>) -> Result<Answer> {
         // Taken out while we wait, so that another thread's call is one of its own.
         let pending = self.calls().resumable.remove(&name);
-        let tag = pending.map_or_else(|| self.begin(call), Ok)?;
-        let Some(reply) = self.answer(tag, timeout)? else {
-            self.calls().resumable.insert(name, tag);
-            return Err(
-                ErrorKind::Timeout.because("the call timed out; make it again to resume it")
-            );
+        let request = match pending {
+            Some(request) => request,
+            None => self.begin(call)?,
+        };
+        let Some(reply) = self.await_reply(request, timeout)? else {
+            self.calls().resumable.insert(name, request);
+            let reason = "the call timed out; make it again to resume it";
+            return Err(ErrorKind::Timeout.because(reason));
         };
         if name == Resumable::Fence {
-            // A get from before the fence must not answer for one after it.
-            self.calls().resumable.clear();
+            self.abandon_gets()?;
         }
         reply
     }
 
-    fn begin(&self, call: Call) -> Result<u32> {
+    /// A get from before a fence must not answer for one after it.
+    fn abandon_gets(&self) -> Result<()> {
+        let requests = std::mem::take(&mut self.calls().resumable);
+        if requests.is_empty() {
+            return Ok(());
+        }
+        self.driver.call(|server, _, _| {
+            for request in requests.into_values() {
+                server.node.abandon(request);
+            }
+            Ok(())
+        })
+    }
+
+    fn begin(&self, call: Call) -> Result<RequestId> {
         self.driver.call(|server, _, now| {
             self.check(server)?;
             let mut calls = self.calls();
             calls.last_tag = calls.last_tag.wrapping_add(1);
-            server.node.call(
-                RequestId {
-                    client: self.client,
-                    tag: calls.last_tag,
-                },
-                call,
-                now,
-            );
-            Ok(calls.last_tag)
+            let request = RequestId {
+                client: self.client,
+                tag: calls.last_tag,
+            };
+            server.node.call(request, call, now);
+            Ok(request)
         })
     }
 
-    fn answer(&self, tag: u32, timeout: Option<Duration>) -> Result<Option<Reply>> {
+    fn await_reply(&self, request: RequestId, timeout: Option<Duration>) -> Result<Option<Reply>> {
         self.driver.wait(timeout, |server, _| {
-            let mut calls = self.calls();
-            calls.answers.extend(
-                std::iter::from_fn(|| server.node.poll_reply())
-                    .map(|(request, reply)| (request.tag, reply)),
-            );
-            let reply = calls.answers.remove(&tag);
-            drop(calls);
-            if reply.is_some() {
-                Ok(reply)
-            } else {
-                self.check(server).map(|()| None)
+            let reply = server.node.take_reply(request);
+            if reply.is_none() {
+                self.check(server)?;
             }
+            Ok(reply)
         })
     }
 }

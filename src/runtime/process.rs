@@ -1,7 +1,5 @@
 //! What a launcher needs to know of its ranks' processes, and how it starts a thread in another's.
 
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
@@ -70,13 +68,6 @@ pub fn exit_of_child(pid: i32) -> Option<Exit> {
     peek(Id::Pid(Pid::from_raw(pid))).unwrap_or(Some(Exit::Unknown))
 }
 
-/// The same for a process that has ended. Once the host has reaped it, only Linux 6.15 and later remember.
-pub(super) fn exit_of(pidfd: &OwnedFd) -> Exit {
-    peek(Id::PIDFd(pidfd.as_fd()))
-        .unwrap_or_else(|_| remembered(pidfd))
-        .unwrap_or(Exit::Unknown)
-}
-
 fn peek(id: Id<'_>) -> nix::Result<Option<Exit>> {
     Ok(
         match waitid(
@@ -88,18 +79,4 @@ fn peek(id: Id<'_>) -> nix::Result<Option<Exit>> {
             _ => None,
         },
     )
-}
-
-fn remembered(pidfd: &OwnedFd) -> Option<Exit> {
-    // SAFETY: all zeroes is a valid `pidfd_info`, and the request's number holds its size.
-    let (result, info) = unsafe {
-        let mut info: libc::pidfd_info = std::mem::zeroed();
-        info.mask = libc::PIDFD_INFO_EXIT.into();
-        (
-            libc::ioctl(pidfd.as_raw_fd(), libc::PIDFD_GET_INFO, &mut info),
-            info,
-        )
-    };
-    let is_known = result == 0 && info.mask & u64::from(libc::PIDFD_INFO_EXIT) != 0;
-    Exit::from_wait_status(info.exit_code).filter(|_| is_known)
 }

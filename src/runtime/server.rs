@@ -1,150 +1,104 @@
-//! The node's state machine with its descriptors: the PMIx port, PMI's sockets, and the ranks' pidfds.
+//! The node's state machine with what only the runtime has: its clients' sockets, its ranks'
+//! processes, the machine's topology and UCX.
 
-use std::collections::BTreeMap;
-use std::net::{Ipv4Addr, SocketAddr};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::AsRawFd;
+use std::time::Duration;
 
-use mio::Token;
 use socket2::{Domain, Socket, Type};
 
-use super::driver::Driver;
-use super::engine::{At, FIRST_ROLE_TOKEN, Role, watch};
-use super::{Config, hub, machine, process, socket_owner};
-use crate::error::{Error, ErrorKind, Result, invalid};
-use crate::job::contact::Contact;
-use crate::job::{Exit, NodeId, Rank};
+use super::engine::{At, Role};
+use super::ports::{Arrival, Ports, Service};
+use super::rank_processes::RankProcesses;
+use super::{Config, machine, process};
+use crate::client::environment::PmiAccess;
+use crate::error::{Error, Result};
+use crate::job::{Exit, Rank};
 use crate::limits;
-use crate::link::{Action, Cause, ConnectionId, Endpoints, Links};
-use crate::node::{Node, Phase};
-use crate::settings::Settings;
-use crate::transport::{Network, listen, system};
-use crate::util::time::Time;
+use crate::link::{Action, Cause, ConnectionId, Links};
+use crate::node::{Inquiry, Node, Phase};
+use crate::settings::{PmiChannel, Settings};
+use crate::transport::{Network, system};
+use crate::util::time::{Time, earliest};
 
-const PMIX: usize = FIRST_ROLE_TOKEN;
-/// A pidfd's token is this plus its rank.
-const FIRST_RANK: usize = PMIX + 1;
+/// How long a PMI connection that no known process holds waits for the launcher to name the others.
+const UNCLAIMED_LIMIT: Duration = Duration::from_secs(5);
 
 pub struct Server {
     pub node: Node,
     settings: Settings,
-    user: u32,
-    pmix: Option<(Socket, SocketAddr)>,
-    /// Each rank's PMI connection, and its own end of that until it has started.
+    ports: Ports,
+    /// Each rank's PMI connection, and for `PMI_FD` its own end of that until it has started.
     pmi: BTreeMap<Rank, (ConnectionId, Option<Socket>)>,
-    pidfds: BTreeMap<Rank, OwnedFd>,
+    processes: RankProcesses,
+    /// Ranks whose process the launcher has promised to name, and has not yet.
+    unstarted: BTreeSet<Rank>,
+    /// PMI connections whose rank is not known yet, and until when they wait for that.
+    unclaimed: Vec<(Arrival, Time)>,
     has_topology: bool,
 }
 
-/// Makes a node, and waits until the hub has answered it.
-pub fn register(config: &Config, contact: &str, index: u32) -> Result<Driver<Server>> {
-    let Contact {
-        secret,
-        first_node,
-        mut addresses,
-    } = Contact::parse(contact)?;
-    let id = first_node
-        .0
-        .checked_add(index)
-        .filter(|id| *id < limits::NODES);
-    let id = NodeId(id.ok_or_else(|| invalid(format!("there is no node {index}")))?);
-    let settings = config.settings();
-    let loopback_only = addresses.iter().all(|address| address.ip().is_loopback());
-    if let (Some(preferred), Some(first)) = (config.hub_address, addresses.first().copied()) {
-        addresses.sort_by_key(|address| address.ip() != preferred);
-        // Behind NAT, the hub does not know the address that works.
-        if addresses[0].ip() != preferred && settings.interfaces.is_any() {
-            addresses.insert(0, SocketAddr::new(preferred, first.port()));
+impl Server {
+    pub fn new(node: Node, config: &Config) -> Self {
+        let own_user = || nix::unistd::geteuid().as_raw();
+        Self {
+            node,
+            settings: config.settings().clone(),
+            ports: Ports::new(config.user.unwrap_or_else(own_user)),
+            pmi: BTreeMap::new(),
+            processes: RankProcesses::default(),
+            unstarted: BTreeSet::new(),
+            unclaimed: Vec::new(),
+            has_topology: false,
         }
     }
-    // Without a port we can still dial others, or use the relay.
-    let (listeners, portless) = match listen::listen(settings, loopback_only) {
-        Err(error) if error.kind == ErrorKind::Exhausted => {
-            (listen::Listeners::default(), Some(error))
-        }
-        listeners => (listeners?, None),
-    };
-    let [hub, endpoints] = [addresses, listeners.addresses].map(|addresses| Endpoints {
-        addresses,
-        ucx: None,
-    });
-    let node = Node::new(
-        hub::identity(id, secret, config)?,
-        hub,
-        endpoints,
-        settings.clone(),
-        Time::ZERO,
-    );
-    let user = config
-        .user
-        .unwrap_or_else(|| nix::unistd::geteuid().as_raw());
-    let server = Server {
-        node,
-        settings: settings.clone(),
-        user,
-        pmix: None,
-        pmi: BTreeMap::new(),
-        pidfds: BTreeMap::new(),
-        has_topology: false,
-    };
-    let driver = Driver::new(server, listeners.sockets, config)?;
-    driver.wait_out(None, |server, now| match server.node.ended() {
-        Some(error) => Err(error.clone()),
-        None if server.node.phase() == Phase::Registering => Ok(None),
-        None => {
-            portless
-                .iter()
-                .for_each(|error| server.cannot_accept(error, now));
-            Ok(Some(()))
-        }
-    })?;
-    Ok(driver)
-}
 
-impl Server {
+    /// Takes the launcher's promise to call [`Self::rank_started`] for every rank.
+    pub fn await_starts(&mut self) {
+        self.node.await_starts();
+        let here = self.node.info();
+        self.unstarted = here.namespace.ranks_on(here.node).collect();
+    }
+
     /// Opens the port that PMIx clients connect to. They only speak TCP.
     pub fn open_pmix(&mut self, network: &Network) -> Result<u16> {
-        let (listener, address) = listen::bind(Ipv4Addr::LOCALHOST.into(), None)?;
-        watch(
-            network.sockets.registry(),
-            listener.as_raw_fd(),
-            Token(PMIX),
-        )?;
-        Ok(self.pmix.insert((listener, address)).1.port())
+        self.ports.open(Service::Pmix, network.sockets.registry())
     }
 
-    /// Makes a rank's PMI connection, and returns the descriptor that the rank is to inherit.
-    pub fn open_pmi(&mut self, rank: Rank, network: &mut Network) -> Result<i32> {
-        let pair = Socket::pair(Domain::UNIX, Type::STREAM, None)
-            .and_then(|(ours, theirs)| ours.set_nonblocking(true).map(|()| (ours, theirs)));
-        let (ours, theirs) = pair.map_err(|error| {
-            system::error(&format!("cannot make the PMI socket of rank {rank}"), error)
-        })?;
+    /// Makes a rank's way to PMI-1 and PMI-2.
+    pub fn open_pmi(&mut self, rank: Rank, network: &mut Network) -> Result<PmiAccess> {
+        if self.settings.pmi == PmiChannel::Port {
+            let registry = network.sockets.registry();
+            let port = self.ports.open(Service::Pmi(rank), registry)?;
+            return Ok(PmiAccess::Port(port));
+        }
+        let failed =
+            |error| system::error(&format!("cannot make the PMI socket of rank {rank}"), error);
+        let (ours, theirs) = Socket::pair(Domain::UNIX, Type::STREAM, None).map_err(failed)?;
+        ours.set_nonblocking(true).map_err(failed)?;
         let (id, descriptor) = (self.node.pmi_client(rank), theirs.as_raw_fd());
         network.sockets.add_client(id, ours, false);
         self.pmi.insert(rank, (id, Some(theirs)));
-        Ok(descriptor)
+        Ok(PmiAccess::Descriptor(descriptor))
     }
 
     pub fn rank_started(
         &mut self,
         rank: Rank,
         pid: Option<i32>,
-        pidfd: Option<OwnedFd>,
-        network: &Network,
+        network: &mut Network,
+        now: Time,
     ) -> Result<()> {
-        self.node
-            .rank_started(rank, pid.and_then(process::affinity))?;
-        self.pmi
-            .entry(rank)
-            .and_modify(|(_, theirs)| *theirs = None);
-        if let Some(pidfd) = pidfd {
-            watch(
-                network.sockets.registry(),
-                pidfd.as_raw_fd(),
-                Token(FIRST_RANK + rank.0 as usize),
-            )?;
-            self.pidfds.insert(rank, pidfd);
+        let cpus = pid.and_then(process::affinity);
+        self.node.rank_started(rank, cpus, now)?;
+        if let Some((_, theirs)) = self.pmi.get_mut(&rank) {
+            *theirs = None;
         }
+        if let Some(pid) = pid {
+            self.processes.handle_start(rank, pid);
+        }
+        self.unstarted.remove(&rank);
+        self.retry_unclaimed(network, now);
         Ok(())
     }
 
@@ -159,55 +113,108 @@ impl Server {
         if let Some((connection, _)) = self.pmi.remove(&rank) {
             network.sockets.read(connection, &mut At(self, now));
         }
+        self.processes.handle_exit(rank);
+        self.unstarted.remove(&rank);
         self.node.rank_exited(rank, exit, now)
     }
 
     /// Closes the descriptors that are not connections.
     pub fn shut_down(&mut self) {
-        (self.pmix, self.pmi, self.pidfds) = Default::default();
+        self.ports.close_all();
+        self.pmi.clear();
+        self.unclaimed.clear();
     }
 
-    fn accept_clients(&mut self, network: &mut Network, now: Time) -> Result<()> {
-        while let Some((listener, address)) = &self.pmix {
-            let Some((socket, from)) = listen::accept(listener)? else {
-                break;
-            };
-            match socket_owner::of(from, *address)? {
-                Some(user) if user == self.user => {
-                    network
-                        .sockets
-                        .add_client(self.node.pmix_client(now), socket, true)
-                }
-                user => tracing::debug!(
-                    ?user,
-                    "refused a PMIx connection that is not the job user's"
-                ),
-            }
+    fn accept_clients(&mut self, token: usize, network: &mut Network, now: Time) -> Result<()> {
+        while let Some(arrival) = self.ports.accept(token)? {
+            self.add_client(arrival, now + UNCLAIMED_LIMIT, network, now);
         }
         Ok(())
+    }
+
+    fn add_client(&mut self, arrival: Arrival, deadline: Time, network: &mut Network, now: Time) {
+        let id = match arrival.service {
+            Service::Pmix => self.node.pmix_client(now),
+            Service::Pmi(claimed) => {
+                // pyxis gives all of a node's tasks the first one's PMI variables, so the port is only a hint.
+                let rank = self.processes.rank_of_socket(arrival.inode, claimed);
+                let may_wait = now < deadline
+                    && !self.unstarted.is_empty()
+                    && self.unclaimed.len() < self.unstarted.len() + limits::STRANGERS;
+                if rank.is_none() && may_wait {
+                    return self.unclaimed.push((arrival, deadline));
+                }
+                let rank = rank.unwrap_or(claimed);
+                let id = self.node.pmi_port_client(rank, now);
+                self.pmi.insert(rank, (id, None));
+                id
+            }
+        };
+        self.processes.add_client(id, arrival.inode);
+        network.sockets.add_client(id, arrival.socket, true);
+    }
+
+    fn retry_unclaimed(&mut self, network: &mut Network, now: Time) {
+        for (arrival, deadline) in std::mem::take(&mut self.unclaimed) {
+            self.add_client(arrival, deadline, network, now);
+        }
+    }
+
+    fn unclaimed_deadline(&self) -> Option<Time> {
+        self.unclaimed.first().map(|(_, deadline)| *deadline)
+    }
+
+    fn answer_inquiry(&mut self, inquiry: Inquiry, now: Time) {
+        match inquiry {
+            Inquiry::Container(rank) => {
+                let is_contained = self.processes.inspect(rank);
+                self.node.set_contained(rank, is_contained);
+            }
+            Inquiry::SecondJoin {
+                rank,
+                first,
+                second,
+            } => {
+                let newcomer = self.processes.identify(rank, first, second);
+                self.node.handle_newcomer(second.0, newcomer, now);
+            }
+        }
     }
 }
 
 impl Role for Server {
     fn links(&mut self) -> &mut Links {
-        &mut self.node.links
+        self.node.links()
     }
 
     fn advance(&mut self, network: &mut Network, now: Time) {
-        // Only now, so that a step without MPI never pays for UCX, and no rank inherits its descriptors.
-        if self.node.phase() == Phase::StartingUcx {
-            self.node
-                .ucx_started(network.start_ucx(&self.settings), now);
+        if self.unclaimed_deadline().is_some_and(|time| time <= now) {
+            self.retry_unclaimed(network, now);
         }
-        self.node.advance(now);
+        loop {
+            self.node.advance(now);
+            if self.node.phase() == Phase::StartingUcx {
+                // Only now, so that a step without MPI never pays for UCX, and no rank inherits its descriptors.
+                let address = network.start_ucx(&self.settings);
+                self.node.ucx_started(address, now);
+            } else if let Some(inquiry) = self.node.poll_inquiry() {
+                self.answer_inquiry(inquiry, now);
+            } else {
+                return;
+            }
+        }
     }
 
     fn poll_action(&mut self) -> Option<Action> {
-        self.node.poll_action()
+        let action = self.node.poll_action()?;
+        if let Action::Close(id) = action {
+            self.processes.remove_client(id);
+        }
+        Some(action)
     }
 
     fn poll_timeout(&self) -> Option<Time> {
-        self.node.poll_timeout()
+        earliest([self.node.poll_timeout(), self.unclaimed_deadline()])
     }
 
     fn has_news(&self) -> bool {
@@ -219,44 +226,30 @@ impl Role for Server {
     }
 
     fn cannot_accept(&mut self, error: &Error, now: Time) {
-        let host = self.node.here.world.host(self.node.here.node);
-        self.node.warn(
-            "tcp",
-            format!("{host} takes no connections, so it dials out or the launcher relays: {error}"),
-            now,
-        );
+        let host = self.node.info().host_name();
+        let text =
+            format!("{host} takes no connections, so it dials out or the launcher relays: {error}");
+        self.node.warn_if_used("tcp", text, now);
     }
 
     fn ready(&mut self, token: usize, network: &mut Network, now: Time) {
-        let result = match token.checked_sub(FIRST_RANK).map(|rank| Rank(rank as u32)) {
-            None => self.accept_clients(network, now),
-            Some(rank) => self.pidfds.remove(&rank).map_or(Ok(()), |pidfd| {
-                self.rank_exited(rank, process::exit_of(&pidfd), network, now)
-            }),
-        };
-        if let Err(error) = result {
+        if let Err(error) = self.accept_clients(token, network, now) {
             self.fail(&error, now);
         }
     }
 
     fn received(&mut self, id: ConnectionId, bytes: &[u8], now: Time) {
-        if !id.is_client() {
-            return self.node.links.handle_bytes(id, bytes, now);
+        // Only now, so that a step without MPI never pays for a scan of the hardware.
+        if !self.has_topology && Node::is_client(id) {
+            self.has_topology = true;
+            let (topology, file) = machine::topology_and_file();
+            self.node.set_topology(topology, file);
         }
-        if !std::mem::replace(&mut self.has_topology, true) {
-            (
-                self.node.here.machine.topology,
-                self.node.here.machine.topology_file,
-            ) = machine::topology_and_file();
-        }
-        self.node.client_received(id, bytes, now);
+        self.node.handle_bytes(id, bytes, now);
     }
 
     fn closed(&mut self, id: ConnectionId, cause: Cause, now: Time) {
-        if id.is_client() {
-            self.node.client_closed(id, now)
-        } else {
-            self.node.links.handle_closed(id, cause, now)
-        }
+        self.processes.remove_client(id);
+        self.node.handle_closed(id, cause, now);
     }
 }

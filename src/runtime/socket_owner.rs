@@ -34,11 +34,6 @@ pub struct ClientSocket {
     pub inode: u32,
 }
 
-/// The user whose socket is connected from `client` to `server`. `None` if it is closed already.
-pub fn of(client: SocketAddr, server: SocketAddr) -> Result<Option<u32>> {
-    Ok(find(client, server)?.map(|socket| socket.uid))
-}
-
 /// The socket that is connected from `client` to `server`. `None` if it is closed already.
 pub fn find(client: SocketAddr, server: SocketAddr) -> Result<Option<ClientSocket>> {
     let (SocketAddr::V4(client), SocketAddr::V4(server)) = (client, server) else {

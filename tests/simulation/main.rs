@@ -399,9 +399,9 @@ fn links_messages_and_bytes_per_node_do_not_grow_with_the_job() {
         });
         let links = run
             .nodes
-            .iter()
+            .iter_mut()
             .flatten()
-            .map(|node| node.links.usage().count())
+            .map(|node| node.links().usage().count())
             .max()
             .unwrap();
         run.run_until(|run| run.hub.is_finished());

@@ -193,7 +193,7 @@ impl Ranks {
             handle: process.handle.filter(|_| watch.is_some()),
             ..process
         };
-        let _ = node.rank_started(process.rank, Some(process.pid.as_raw()), watch);
+        let _ = node.rank_started(process.rank, Some(process.pid.as_raw()));
         let mut started = self.lock();
         if started.killed {
             process.kill();

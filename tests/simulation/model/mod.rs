@@ -235,7 +235,11 @@ impl Simulation {
             addresses: vec![address(Some(NodeId::HUB))],
             ucx: None,
         };
-        let mut node = Node::new(identity(id, &settings), hub, endpoints, settings, self.now);
+        let mut node = Node::new(
+            rollcall::node::Setup::new(identity(id, &settings), hub, endpoints, settings),
+            self.now,
+        )
+        .unwrap();
         node.set_tree_bytes(self.scenario.tree_bytes);
         self.nodes[index as usize] = Some(node);
         self.settle(id);
@@ -262,7 +266,7 @@ impl Simulation {
 
     fn settle_hub(&mut self) -> Option<Duration> {
         self.timed(NodeId::HUB, |this| this.hub.advance(this.now));
-        while let Some(action) = self.hub.links.poll_action() {
+        while let Some(action) = self.hub.links().poll_action() {
             self.perform(NodeId::HUB, action);
         }
         while let Some(event) = self.hub.poll_event() {
@@ -311,9 +315,9 @@ impl Simulation {
 
     fn links(&mut self, machine: NodeId) -> Option<&mut Links> {
         if machine == NodeId::HUB {
-            Some(&mut self.hub.links)
+            Some(self.hub.links())
         } else {
-            self.node(machine).map(|node| &mut node.links)
+            self.node(machine).map(|node| node.links())
         }
     }
 

@@ -133,7 +133,7 @@ impl Simulation {
         };
         let answers: Vec<_> = std::iter::from_fn(|| node.poll_reply()).collect();
         let mut any = !answers.is_empty();
-        while let Some(letter) = node.poll_message(self.now) {
+        while let Some(letter) = node.poll_message() {
             let expected = self.ranks.next_tag.entry(letter.from).or_default();
             assert_eq!(
                 letter.tag, *expected,
@@ -214,7 +214,7 @@ impl Simulation {
                 },
             )) if fence.includes(rank) => {
                 let participants = match *skip {
-                    u32::MAX => Participants::all(&node.here.namespace),
+                    u32::MAX => Participants::all(&node.info().namespace),
                     _ => Participants::of(
                         (0..size)
                             .filter(|other| fence.includes(*other))
@@ -250,7 +250,6 @@ impl Simulation {
                     Rank(to),
                     progress.letters_sent,
                     &value(rank, progress.letters_sent as usize, *bytes),
-                    now,
                 );
                 progress.letters_sent += u32::from(sent == Ok(true));
                 return self.hear(rank, Ok(Answer::Done));
@@ -360,7 +359,7 @@ impl Simulation {
             .filter(|(_, progress)| progress.exit != Some(Exit::Code(0)));
         unfinished
             .map(|(rank, _)| self.node_of(rank))
-            .any(|node| self.hub.links.has_forgotten(node))
+            .any(|node| self.hub.has_departed(node))
     }
 
     /// A value is no older than what its owner put before the last fence that it shared with the reader.

@@ -210,7 +210,7 @@ impl<'a> Runner<'a> {
             Event::Started(pid, group, switch) => {
                 self.starting -= 1;
                 self.ranks.handle_start(pid, group, switch);
-                if let Err(error) = node.rank_started(group.rank.0, Some(pid.as_raw()), None) {
+                if let Err(error) = node.rank_started(group.rank.0, Some(pid.as_raw())) {
                     self.fail(&error.into());
                 }
             }
