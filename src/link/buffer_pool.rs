@@ -11,7 +11,7 @@ use crate::util::time::Time;
 
 /// The allocator keeps smaller ones by itself.
 const LARGE: usize = 128 << 10;
-const MOST_BYTES: usize = 64 << 20;
+const MAX_BYTES: usize = 64 << 20;
 /// A job that has stopped sending holds none after this long.
 const LIFETIME: Duration = Duration::from_secs(1);
 
@@ -25,36 +25,39 @@ pub struct BufferPool {
 }
 
 /// Any thread may drop it, also after its lender has gone.
-struct Loan(Vec<u8>, Weak<Stack>);
+struct Loan {
+    buffer: Vec<u8>,
+    stack: Weak<Stack>,
+}
 
 impl BufferPool {
-    /// An empty buffer with room for `length` bytes.
+    /// An empty buffer that can hold `length` bytes.
     pub fn take(&self, length: usize) -> Result<Vec<u8>> {
-        // A little slack lets messages of nearly one size share buffers. More would be memory that no quota counts.
+        // A little slack lets messages of nearly one size share buffers. More would be memory that
+        // no quota counts.
         let slack = if length < LARGE { 0 } else { length / 16 };
-        let spare = self
-            .stack
-            .as_ref()
-            .filter(|_| slack > 0)
-            .and_then(|stack| stack.lock().ok()?.pop());
-        if let Some(spare) =
-            spare.filter(|spare| (length..=length + 2 * slack).contains(&spare.capacity()))
+        if slack > 0
+            && let Some(buffer) = self.pop()
+            && (length..=length + 2 * slack).contains(&buffer.capacity())
         {
-            return Ok(spare);
+            return Ok(buffer);
         }
         let mut buffer = Vec::new();
-        limits::reserve(&mut buffer, length + slack).map(|()| buffer)
+        limits::reserve(&mut buffer, length + slack)?;
+        Ok(buffer)
     }
 
     /// Shares a buffer, which comes back when its last reader is done.
     pub fn lend(&mut self, buffer: Vec<u8>) -> Bytes {
-        match buffer.len() {
-            ..LARGE => buffer.into(),
-            _ => Bytes::from_owner(Loan(
-                buffer,
-                Arc::downgrade(self.stack.get_or_insert_default()),
-            )),
+        if buffer.len() < LARGE {
+            return buffer.into();
         }
+        let stack = Arc::downgrade(self.stack.get_or_insert_default());
+        Bytes::from_owner(Loan { buffer, stack })
+    }
+
+    fn pop(&self) -> Option<Vec<u8>> {
+        self.stack.as_ref()?.lock().ok()?.pop()
     }
 
     pub(super) fn advance(&mut self, now: Time) {
@@ -70,25 +73,24 @@ impl BufferPool {
 
 impl AsRef<[u8]> for Loan {
     fn as_ref(&self) -> &[u8] {
-        &self.0
+        &self.buffer
     }
 }
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        if let Some(stack) = self.1.upgrade()
+        if let Some(stack) = self.stack.upgrade()
             && let Ok(mut stack) = stack.lock()
-            && stack
-                .iter()
-                .chain([&self.0])
-                .map(Vec::capacity)
-                .sum::<usize>()
-                <= MOST_BYTES
+            && total_capacity(&stack) + self.buffer.capacity() <= MAX_BYTES
         {
-            self.0.clear();
-            stack.push(std::mem::take(&mut self.0));
+            self.buffer.clear();
+            stack.push(std::mem::take(&mut self.buffer));
         }
     }
+}
+
+fn total_capacity(buffers: &[Vec<u8>]) -> usize {
+    buffers.iter().map(Vec::capacity).sum()
 }
 
 #[cfg(test)]
@@ -96,17 +98,8 @@ mod tests {
     use super::*;
 
     fn held(pool: &BufferPool) -> usize {
-        pool.stack
-            .iter()
-            .map(|stack| {
-                stack
-                    .lock()
-                    .unwrap()
-                    .iter()
-                    .map(Vec::capacity)
-                    .sum::<usize>()
-            })
-            .sum()
+        let stack = pool.stack.as_ref();
+        stack.map_or(0, |stack| total_capacity(&stack.lock().unwrap()))
     }
 
     #[test]
@@ -126,8 +119,8 @@ mod tests {
     #[test]
     fn what_is_kept_is_bounded_in_size_and_time() {
         let mut pool = BufferPool::default();
-        drop([(); 3].map(|()| pool.lend(vec![0; MOST_BYTES / 2])));
-        assert_eq!(held(&pool), MOST_BYTES);
+        drop([(); 3].map(|()| pool.lend(vec![0; MAX_BYTES / 2])));
+        assert_eq!(held(&pool), MAX_BYTES);
         assert!(pool.take(LARGE).unwrap().capacity() < 2 * LARGE);
         let late = pool.lend(vec![0; LARGE]);
         pool.advance(Time::ZERO);

@@ -2,10 +2,12 @@
 
 use bytes::{Buf, BufMut, Bytes};
 
-use super::stream::CHUNK;
 use crate::error::Result;
 use crate::limits;
 use crate::util::chunks::fill;
+
+/// The most bytes in one frame.
+pub const MAX_FRAME_BYTES: usize = 512 << 10;
 
 /// What precedes a frame's bytes, little-endian.
 #[derive(Clone, Copy, Debug, Default)]
@@ -39,7 +41,7 @@ pub struct Piece<'a> {
     pub offset: u64,
     /// The frame's acknowledgement.
     pub received: u64,
-    /// Perhaps none.
+    /// Empty in a bare acknowledgement.
     pub bytes: &'a [u8],
 }
 
@@ -68,7 +70,11 @@ impl Decoder {
                 length: header.get_u32_le(),
             };
             self.partial.clear();
-            limits::check("bytes in a frame", self.rest.length as usize, CHUNK)?;
+            limits::check(
+                "bytes in a frame",
+                self.rest.length as usize,
+                MAX_FRAME_BYTES,
+            )?;
         }
         let (taken, rest) = bytes.split_at(bytes.len().min(self.rest.length as usize));
         let piece = Piece {

@@ -3,181 +3,58 @@
 //! A link opens on first use. Reconnecting, and falling back from UCX to TCP to the hub's relay,
 //! are one mechanism: pick the best path there is, and send again what is not acknowledged.
 //!
-//! Feed [`Links`] with connection events and the time, call [`Links::advance`], then drain its
-//! events and actions.
+//! Give [`Links`] its input with `handle_*` and `send`, call [`Links::advance`], and then take its
+//! output with `poll_*`. It passes the input on to its parts:
+//!
+//! - `connections` dials, accepts and, with `handshake`, authenticates.
+//! - `table` holds a `peer_link` for each peer, and knows which have work to do.
+//! - A link's `search` looks for a connection, and its `liveness` says when to stop waiting for one.
+//! - A link's `transfer` turns messages into a `stream` of `frame`s, and back.
 
 mod buffer_pool;
-mod connection;
+mod connections;
 mod frame;
 mod handshake;
-mod route;
+mod liveness;
+mod peer_link;
 mod search;
 mod stream;
+mod table;
+#[cfg(test)]
+mod tests;
+mod transfer;
+mod types;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::net::SocketAddr;
+use std::collections::VecDeque;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use bytes::Bytes;
-use serde::{Deserialize, Serialize};
 
 use self::buffer_pool::BufferPool;
-use self::connection::Connection;
-use self::route::Link;
-pub use self::search::Route;
-use crate::error::Error;
+use self::connections::{Authenticated, Connections};
+use self::peer_link::{Context, Link, Lost};
+use self::table::LinkTable;
+use self::types::NO_ANSWER;
+pub use self::types::{
+    Action, Address, Cause, ConnectionId, Endpoints, Event, Identity, Outage, Route,
+};
+use crate::error::{Error, Result};
 use crate::job::NodeId;
-use crate::job::contact::Secret;
 use crate::limits;
 use crate::settings::Path;
-use crate::util::chunks::Chunks;
-use crate::util::time::{Time, Timers, earliest};
-
-/// A byte stream of any transport. Numbers are never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ConnectionId(pub u64);
-
-/// Somewhere to dial.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Address {
-    /// A TCP listener.
-    Tcp(SocketAddr),
-    /// A UCX worker.
-    Ucx(Bytes),
-}
-
-/// How a node can be reached.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Endpoints {
-    /// Likeliest first.
-    pub addresses: Vec<SocketAddr>,
-    /// Its worker, if it runs UCX.
-    pub ucx: Option<Bytes>,
-}
-
-/// Why a connection is over.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Cause {
-    /// The other end closed it.
-    Closed,
-    /// Nothing listens there.
-    Refused,
-    /// Anything else.
-    Failed(String),
-}
-
-impl std::fmt::Display for Cause {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.write_str(match self {
-            Self::Closed => "it closed the connection",
-            Self::Refused => "connection refused",
-            Self::Failed(reason) => reason,
-        })
-    }
-}
-
-/// Work for a transport.
-#[derive(Debug)]
-pub enum Action {
-    /// Opens a connection; or, for one that arrived over UCX, the way back.
-    Dial(ConnectionId, Address),
-    /// Queues bytes, also before the connection is open.
-    Write(ConnectionId, Chunks),
-    /// Closes a connection. Nothing more is reported of it.
-    Close(ConnectionId),
-    /// The same, but the other end sees a reset, and so does not take us for dead.
-    Reset(ConnectionId),
-}
-
-/// News for the node or hub that owns the links.
-#[derive(Debug)]
-pub enum Event {
-    /// The next message of a peer.
-    Message(NodeId, Bytes),
-    /// Asks for [`Links::set_endpoints`].
-    NeedEndpoints(NodeId),
-    /// Asks that peer, through the hub, to dial us.
-    Invite(NodeId),
-    /// A frame for the hub to pass to that peer's [`Links::handle_relayed`].
-    Relay(NodeId, Chunks),
-    /// This path to the peer does not work, for this reason.
-    Fallback(NodeId, Path, String),
-    /// Hub links only: the other process has closed its end and not called again. The link is dropped.
-    Lost(NodeId, String),
-    /// Hub links only: an outage has begun. The link goes on dialing unless its owner forgets the peer.
-    Unreachable(NodeId, Outage),
-    /// The peer proved its identity and then broke the protocol or a limit. Its link is dropped.
-    Broken(NodeId, Error),
-}
-
-/// Why the other end of a hub link is out of reach. It may be dead, or only cut off.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Outage {
-    /// Its port refuses calls. Otherwise there has been no sign of it for the whole timeout.
-    pub is_refused: bool,
-    /// What became of each address that was dialed.
-    pub attempts: String,
-}
-
-impl Outage {
-    /// How long a rank may wait for the other end before that is given up.
-    pub fn patience(&self, timeout: Duration) -> Duration {
-        /// A port that refuses calls will hardly come back.
-        const REFUSED_LIMIT: Duration = Duration::from_secs(2);
-        if self.is_refused {
-            REFUSED_LIMIT.min(timeout)
-        } else {
-            timeout
-        }
-    }
-}
-
-/// What does not change over the life of [`Links`].
-#[derive(Clone, Debug)]
-pub struct Identity {
-    /// Who we are.
-    pub node: NodeId,
-    /// The job's secret.
-    pub secret: Secret,
-    /// A random number.
-    pub instance: u64,
-    /// The path to try first.
-    pub prefer: Path,
-    /// See [`Event::Unreachable`].
-    pub timeout: Duration,
-    /// The most bytes that a link may queue, and that all together may hold half received.
-    pub memory_limit: usize,
-}
-
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Timer {
-    Link(NodeId),
-    Handshake(ConnectionId),
-}
+use crate::util::chunks::{Chunks, total_length};
+use crate::util::time::{Time, earliest};
 
 /// All the links of one node, or of the hub.
 #[derive(Debug)]
 pub struct Links {
     /// Where the buffers of large messages come from.
     pub pool: BufferPool,
-    identity: Identity,
-    ucx_address: Option<Bytes>,
-    /// Nodes from this number up are refused.
-    admitted: u32,
-    links: BTreeMap<NodeId, Link>,
-    /// Nodes that have left, and how their links were used. These never open again.
-    forgotten: BTreeMap<NodeId, Option<(Path, u32)>>,
-    connections: BTreeMap<ConnectionId, Connection>,
-    /// Accepted connections that have proved nothing yet, oldest first.
-    strangers: BTreeSet<ConnectionId>,
-    last_connection: u64,
-    /// Links that are on the relay for want of anything better.
-    relaying: usize,
-    half_received: usize,
-    changed: VecDeque<NodeId>,
-    timers: Timers<Timer>,
-    events: VecDeque<Event>,
-    actions: VecDeque<Action>,
+    table: LinkTable,
+    context: Context,
+    /// The bytes that all links hold of messages that are not yet whole.
+    partial_bytes: usize,
 }
 
 impl Links {
@@ -185,198 +62,283 @@ impl Links {
     pub fn new(identity: Identity) -> Self {
         Self {
             pool: BufferPool::default(),
-            identity,
-            ucx_address: None,
-            admitted: limits::NODES,
-            links: BTreeMap::new(),
-            forgotten: Default::default(),
-            connections: BTreeMap::new(),
-            strangers: Default::default(),
-            last_connection: 0,
-            relaying: 0,
-            half_received: 0,
-            changed: VecDeque::new(),
-            timers: Timers::default(),
-            events: VecDeque::new(),
-            actions: VecDeque::new(),
+            table: LinkTable::new(identity.node),
+            context: Context {
+                connections: Connections::new(&identity),
+                identity,
+                events: VecDeque::new(),
+                relaying: 0,
+            },
+            partial_bytes: 0,
         }
     }
 
     /// Lets nodes numbered below `nodes` in.
     pub fn admit(&mut self, nodes: u32) {
-        self.admitted = nodes;
+        self.table.admit(nodes);
     }
 
     /// Changes how long a silent hub link is waited for.
     pub fn set_timeout(&mut self, timeout: Duration) {
-        self.identity.timeout = timeout;
-    }
-
-    /// The outage that [`Event::Unreachable`] announced, for as long as it lasts.
-    pub fn outage(&self, peer: NodeId) -> Option<&Outage> {
-        self.links.get(&peer)?.outage.as_ref()
+        self.context.identity.timeout = timeout;
     }
 
     /// From now on, links try UCX first.
     pub fn use_ucx(&mut self, own_address: Bytes) {
-        self.ucx_address = Some(own_address);
+        self.context.connections.set_ucx_address(own_address);
+    }
+
+    /// Says where a peer is.
+    pub fn set_endpoints(&mut self, peer: NodeId, endpoints: Endpoints, now: Time) {
+        if let Some(link) = self.table.edit(peer, &self.context.identity) {
+            link.set_endpoints(endpoints, &mut self.context, now);
+        }
     }
 
     /// Starts to look for a path, ahead of the first message.
     pub fn open(&mut self, peer: NodeId, now: Time) {
-        if let Some(link) = self.touch(peer) {
-            link.search.want(now);
+        if let Some(link) = self.table.edit(peer, &self.context.identity) {
+            link.open(now);
+        }
+    }
+
+    /// Dials all of a peer's addresses again, only to see which of them answer.
+    pub fn probe(&mut self, peer: NodeId, now: Time) {
+        if let Some(link) = self.table.edit(peer, &self.context.identity) {
+            link.probe(now);
         }
     }
 
     /// Queues a message. It is dropped if the peer has left.
     pub fn send(&mut self, peer: NodeId, message: Chunks, now: Time) {
-        let limit = self.identity.memory_limit.saturating_mul(2);
-        let Some(link) = self.touch(peer) else { return };
-        let room = limits::check(
-            "bytes in a message",
-            crate::util::chunks::total_length(&message),
-            limits::MESSAGE,
-        )
-        .and(limits::check(
-            "bytes waiting to be sent",
-            link.outgoing.backlog() as usize,
-            limit,
-        ));
-        match room {
-            Ok(()) => link.push(message, now),
+        let Some(link) = self.table.edit(peer, &self.context.identity) else {
+            return;
+        };
+        let length = total_length(&message);
+        let backlog = link.transfer().backlog() as usize;
+        let max_backlog = self.context.identity.memory_limit.saturating_mul(2);
+        let fits = limits::check("bytes in a message", length, limits::MESSAGE)
+            .and_then(|()| limits::check("bytes waiting to be sent", backlog, max_backlog));
+        match fits {
+            Ok(()) => link.send(message, now),
             Err(error) => self.break_link(peer, error),
-        }
-    }
-
-    /// Says where a peer is.
-    pub fn set_endpoints(&mut self, peer: NodeId, mut endpoints: Endpoints, now: Time) {
-        let vital = self.is_vital(peer);
-        if !vital && self.identity.prefer == Path::Relay {
-            endpoints = Endpoints::default();
-        } else if !vital && self.ucx_address.is_some() && endpoints.ucx.is_none() {
-            self.events.push_back(Event::Fallback(
-                peer,
-                Path::Ucx,
-                "that node does not run UCX".into(),
-            ));
-        }
-        endpoints.ucx = endpoints
-            .ucx
-            .filter(|_| !vital && self.ucx_address.is_some());
-        // Only the higher node dials UCX. When both do at once and a connection then fails, an
-        // assertion in UCX 1.13 aborts the process.
-        let invites = endpoints
-            .ucx
-            .take_if(|_| self.identity.node < peer)
-            .is_some();
-        let hurry = self.relaying > 0;
-        if let Some(link) = self.touch(peer).filter(|link| !link.search.has_endpoints()) {
-            link.search.set_endpoints(endpoints, invites, hurry, now);
-            self.events.extend(invites.then_some(Event::Invite(peer)));
         }
     }
 
     /// Drops the link to a peer that has left, with all that it had yet to deliver.
     pub fn forget(&mut self, peer: NodeId) {
-        let usage = self.forgotten.entry(peer).or_default();
-        let Some(link) = self.links.remove(&peer) else {
-            return;
-        };
-        *usage = link.usage();
-        self.relaying -= usize::from(link.is_relaying());
-        self.half_received -= link.incoming.held();
-        for connection in link
-            .search
-            .dials()
-            .chain(link.direct.map(|direct| direct.connection))
+        if let Some(link) = self.table.forget(peer) {
+            self.partial_bytes -= link.transfer().partial_bytes();
+            link.close(&mut self.context);
+        }
+    }
+
+    /// Whether all that is left fits the window, so that [`Self::close_peer_links`] loses nothing.
+    pub fn can_close_peer_links(&self) -> bool {
+        let mut links = self.table.node_links();
+        links.all(|(_, link)| link.transfer().fits_window())
+    }
+
+    /// Ends all links to other nodes without waiting for them: what they have not acknowledged goes
+    /// once more through the hub, which stays.
+    pub fn close_peer_links(&mut self) {
+        let peers: Vec<_> = self.table.node_links().map(|(peer, _)| peer).collect();
+        for peer in peers {
+            if let Some(link) = self.table.edit(peer, &self.context.identity) {
+                link.hand_over_to_hub(&mut self.context);
+            }
+            self.forget(peer);
+        }
+        self.table.admit(0);
+    }
+
+    /// Takes a connection from anybody, and returns its number.
+    pub fn handle_accepted(
+        &mut self,
+        path: Path,
+        source: Option<IpAddr>,
+        now: Time,
+    ) -> ConnectionId {
+        let mut max_strangers = limits::STRANGERS;
+        if self.context.identity.node == NodeId::HUB {
+            // All the nodes of a job may call at once.
+            max_strangers += self.table.absent();
+        }
+        let connections = &mut self.context.connections;
+        connections.accept(path, source, max_strangers, now)
+    }
+
+    /// A dial has reached a listener.
+    pub fn handle_connected(&mut self, id: ConnectionId, now: Time) {
+        if let Some(peer) = self.context.connections.handle_connected(id, now)
+            && let Some(link) = self.table.edit(peer, &self.context.identity)
         {
-            self.close(connection);
+            link.handle_connected(id, now);
         }
     }
 
-    /// Whether [`Self::forget`] was called for a peer.
-    pub fn has_forgotten(&self, peer: NodeId) -> bool {
-        self.forgotten.contains_key(&peer)
-    }
-
-    /// Dials all of a peer's addresses again, only to see which of them answer.
-    pub fn probe(&mut self, peer: NodeId, now: Time) {
-        if let Some(link) = self.touch(peer) {
-            link.search.probe(now);
+    /// Bytes have arrived.
+    pub fn handle_bytes(&mut self, id: ConnectionId, mut bytes: &[u8], now: Time) {
+        while !bytes.is_empty() && self.context.connections.is_handshaking(id) {
+            self.handle_handshake(id, &mut bytes, now);
+        }
+        if !bytes.is_empty()
+            && let Some((peer, _)) = self.context.connections.decoder(id)
+        {
+            self.receive(peer, |link, pool, context| {
+                link.handle_bytes(id, bytes, pool, context, now)
+            });
         }
     }
 
-    /// How a peer is reached, and what was tried.
-    pub fn route(&self, peer: NodeId) -> Route {
-        self.links.get(&peer).map(Link::route).unwrap_or_default()
+    /// Takes a frame that the hub passed on.
+    pub fn handle_relayed(&mut self, peer: NodeId, frame: &[u8], now: Time) {
+        self.receive(peer, |link, pool, context| {
+            link.handle_relayed(frame, pool, context, now)
+        });
     }
 
-    /// For each link to another node that we sent on: the last path used, and how often one failed.
-    pub fn usage(&self) -> impl Iterator<Item = (NodeId, Path, u32)> {
-        let open = self.links.iter().map(|(peer, link)| (*peer, link.usage()));
-        let all = open.chain(self.forgotten.iter().map(|(peer, usage)| (*peer, *usage)));
-        all.filter(|(peer, _)| *peer != NodeId::HUB)
-            .filter_map(|(peer, usage)| Some((peer, usage?.0, usage?.1)))
+    /// A connection is over, and its transport has let go of it.
+    pub fn handle_closed(&mut self, id: ConnectionId, cause: Cause, now: Time) {
+        if let Some((peer, path)) = self.context.connections.remove(id) {
+            self.notify_closed(peer, id, path, cause, now);
+        }
     }
 
     /// Does all that is due, and turns queued messages into frames.
     pub fn advance(&mut self, now: Time) {
-        while let Some(timer) = self.timers.due(now) {
-            match timer {
-                Timer::Handshake(connection) => self.expire_handshake(connection, now),
-                Timer::Link(peer) if self.links.contains_key(&peer) => drop(self.touch(peer)),
-                Timer::Link(_) => {}
+        while let Some(id) = self.context.connections.poll_expired(now) {
+            if let Some((peer, path)) = self.context.connections.reset(id) {
+                self.notify_closed(peer, id, path, Cause::Failed(NO_ANSWER.into()), now);
             }
         }
-        while let Some(peer) = self.changed.pop_front() {
-            self.serve(peer, now);
+        while let Some((peer, link)) = self.table.poll_ready(now) {
+            match link.advance(&mut self.context, now) {
+                Ok(Some(time)) => self.table.wake_at(peer, time),
+                Ok(None) => {}
+                Err(Lost) => self.forget(peer),
+            }
         }
         self.pool.advance(now);
     }
 
     /// When [`Self::advance`] is next needed.
     pub fn poll_timeout(&self) -> Option<Time> {
-        earliest([self.timers.next(), self.pool.poll_timeout()])
+        earliest([
+            self.table.poll_timeout(),
+            self.context.connections.poll_timeout(),
+            self.pool.poll_timeout(),
+        ])
     }
 
-    /// Whether [`Self::poll_event`] has anything.
-    pub fn has_events(&self) -> bool {
-        !self.events.is_empty()
-    }
-
-    /// The next piece of news.
+    /// The next event for the node or hub.
     pub fn poll_event(&mut self) -> Option<Event> {
-        self.events.pop_front()
+        self.context.events.pop_front()
     }
 
     /// The next piece of work for a transport.
     pub fn poll_action(&mut self) -> Option<Action> {
-        self.actions.pop_front()
+        self.context.connections.poll_action()
     }
 
-    /// A link that is about to change, made if need be.
-    fn touch(&mut self, peer: NodeId) -> Option<&mut Link> {
-        if self.forgotten.contains_key(&peer)
-            || peer == self.identity.node
-            || (peer != NodeId::HUB && peer.0 >= self.admitted)
-        {
-            return None;
-        }
-        let link = self.links.entry(peer).or_default();
-        if !std::mem::replace(&mut link.changed, true) {
-            self.changed.push_back(peer);
-        }
-        Some(link)
+    /// Whether [`Self::poll_event`] has anything.
+    pub fn has_events(&self) -> bool {
+        !self.context.events.is_empty()
     }
 
-    /// Links with the hub have no relay to fall back on, and are kept up even when idle.
-    fn is_vital(&self, peer: NodeId) -> bool {
-        peer == NodeId::HUB || self.identity.node == NodeId::HUB
+    /// Whether [`Self::forget`] was called for a peer.
+    pub fn has_forgotten(&self, peer: NodeId) -> bool {
+        self.table.has_forgotten(peer)
+    }
+
+    /// Whether the other end of a hub link closed it, and has not come back.
+    pub fn seems_gone(&self, peer: NodeId) -> bool {
+        self.table.get(peer).is_none_or(Link::seems_gone)
+    }
+
+    /// The outage that [`Event::Unreachable`] announced, for as long as it lasts.
+    pub fn outage(&self, peer: NodeId) -> Option<&Outage> {
+        self.table.get(peer)?.outage()
+    }
+
+    /// The address that a peer's connection came from.
+    pub fn source(&self, peer: NodeId) -> Option<IpAddr> {
+        let connection = self.table.get(peer)?.connection()?;
+        self.context.connections.source(connection)
+    }
+
+    /// How a peer is reached, and what was tried.
+    pub fn route(&self, peer: NodeId) -> Route {
+        self.table.get(peer).map(Link::route).unwrap_or_default()
+    }
+
+    /// For each link to another node that we sent on: the last path used, and how often one failed.
+    pub fn usage(&self) -> impl Iterator<Item = (NodeId, Path, u32)> {
+        self.table.usage()
+    }
+
+    fn handle_handshake(&mut self, id: ConnectionId, bytes: &mut &[u8], now: Time) {
+        let connections = &mut self.context.connections;
+        match connections.handle_handshake(id, bytes, |greeting| self.table.check(greeting)) {
+            Ok(Some(other)) => self.handle_authenticated(id, other, now),
+            Ok(None) => {}
+            Err(error) => {
+                tracing::debug!(%error, "refused a connection");
+                if let Some((peer, path)) = connections.close(id) {
+                    self.notify_closed(peer, id, path, Cause::Failed(error.message), now);
+                }
+            }
+        }
+    }
+
+    fn handle_authenticated(&mut self, id: ConnectionId, other: Authenticated, now: Time) {
+        let peer = other.greeting.from;
+        // Checked only now, so that both ends learn of a difference, and no stranger can claim one.
+        let version = other.greeting.check_wire_version();
+        let Some(link) = self.table.edit(peer, &self.context.identity) else {
+            self.context.connections.close(id);
+            return;
+        };
+        link.handle_authenticated(id, other, &mut self.context, now);
+        if let Err(error) = version {
+            self.break_link(peer, error);
+        }
+    }
+
+    /// Lets a link read frames, and drops it if they break the protocol or the memory limit.
+    fn receive(
+        &mut self,
+        peer: NodeId,
+        read: impl FnOnce(&mut Link, &mut BufferPool, &mut Context) -> Result<()>,
+    ) {
+        let Some(link) = self.table.edit(peer, &self.context.identity) else {
+            return;
+        };
+        self.partial_bytes -= link.transfer().partial_bytes();
+        let result = read(link, &mut self.pool, &mut self.context);
+        self.partial_bytes += link.transfer().partial_bytes();
+        let limit = self.context.identity.memory_limit;
+        let fits = limits::check("bytes of unfinished messages", self.partial_bytes, limit);
+        if let Err(error) = result.and(fits) {
+            self.break_link(peer, error);
+        }
+    }
+
+    fn notify_closed(
+        &mut self,
+        peer: NodeId,
+        id: ConnectionId,
+        path: Path,
+        cause: Cause,
+        now: Time,
+    ) {
+        if let Some(link) = self.table.edit(peer, &self.context.identity) {
+            link.handle_closed(id, path, cause, &mut self.context, now);
+        }
     }
 
     fn break_link(&mut self, peer: NodeId, error: Error) {
         self.forget(peer);
-        self.events.push_back(Event::Broken(peer, error));
+        self.context.events.push_back(Event::Broken(peer, error));
     }
 }

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use super::{Address, Cause, ConnectionId, Endpoints};
+use super::types::{Address, Cause, ConnectionId, Endpoints, NO_ANSWER};
 use crate::job::contact::Contact;
 use crate::settings::Path;
 use crate::util::time::Time;
@@ -12,283 +12,359 @@ use crate::util::time::Time;
 /// The head start of each TCP address over the next.
 const STAGGER: Duration = Duration::from_millis(25);
 /// The head start of UCX over TCP.
-const UCX_PATIENCE: Duration = Duration::from_millis(250);
+const UCX_HEAD_START: Duration = Duration::from_millis(250);
 /// The head start of TCP over the relay.
-const TCP_PATIENCE: Duration = Duration::from_millis(100);
+const TCP_HEAD_START: Duration = Duration::from_millis(100);
 /// How long after its last use a link goes on dialing.
-const INTEREST: Duration = Duration::from_secs(1);
-const LONGEST_BACK_OFF: Duration = Duration::from_secs(2);
+const IDLE_LIMIT: Duration = Duration::from_secs(1);
+const BACK_OFF_FACTOR: u32 = 4;
+const MAX_BACK_OFF: Duration = Duration::from_secs(2);
+/// What stands for a UCX address in a list of attempts.
+const UCX_NAME: &str = "ucx";
 
-/// How a peer is reached.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Route {
-    /// The path that carries data now.
-    pub path: Option<Path>,
-    /// Whether we opened that path, or the peer did.
-    pub dialed_by_us: bool,
-    /// How often a path broke.
-    pub reconnects: u32,
-    /// Why, the last time.
-    pub last_break: Option<String>,
-    /// Each address that we dialed, or `ucx`, and why it did not work.
-    pub attempts: Vec<(String, Option<String>)>,
-}
-
+/// One address of the peer.
 #[derive(Debug)]
 struct Candidate {
     address: Address,
+    /// The dial under way.
     dial: Option<ConnectionId>,
-    /// `None` once there is no point in trying again.
+    /// When to dial. `None` once there is no point in trying again.
     due: Option<Time>,
-    probing: bool,
-    failures: u32,
+    /// Whether it is to be dialed even if the link has a path.
+    is_probing: bool,
+    /// The pause after its next failure.
+    back_off: Duration,
+    /// How its last dial went.
     outcome: Option<Result<(), Cause>>,
 }
 
 impl Candidate {
-    fn is_ucx(&self) -> bool {
-        matches!(self.address, Address::Ucx(_))
+    fn new(address: Address, due: Time) -> Self {
+        Self {
+            address,
+            dial: None,
+            due: Some(due),
+            is_probing: false,
+            back_off: STAGGER,
+            outcome: None,
+        }
     }
 
+    fn is_ucx(&self) -> bool {
+        self.address.path() == Path::Ucx
+    }
+
+    /// When it is to be dialed, if at all.
+    fn next_dial(&self, needs_path: bool) -> Option<Time> {
+        if self.dial.is_none() && (needs_path || self.is_probing) {
+            self.due
+        } else {
+            None
+        }
+    }
+
+    /// Its name and why it does not work. `None` if it has not been dialed.
     fn attempt(&self) -> Option<(String, Option<String>)> {
+        let failure = match (&self.outcome, self.dial) {
+            (Some(Ok(())), _) => None,
+            (Some(Err(cause)), _) => Some(cause.to_string()),
+            (None, Some(_)) => Some(NO_ANSWER.into()),
+            (None, None) => return None,
+        };
         let name = match &self.address {
             Address::Tcp(address) => address.to_string(),
-            Address::Ucx(_) => "ucx".into(),
+            Address::Ucx(_) => UCX_NAME.into(),
         };
-        match &self.outcome {
-            Some(outcome) => Some((name, outcome.as_ref().err().map(Cause::to_string))),
-            None => self.dial.map(|_| (name, Some("no answer".into()))),
-        }
+        Some((name, failure))
     }
 }
 
-/// One link's candidates.
+/// One link's candidates, likeliest first.
 #[derive(Debug, Default)]
 pub struct Search {
-    /// `None` until the peer's endpoints is known.
-    candidates: Option<Vec<Candidate>>,
-    /// Whether the endpoints was asked for.
-    pub asked: bool,
-    /// When to stop waiting for a direct path.
-    pub relay_at: Option<Time>,
+    candidates: Vec<Candidate>,
+    has_endpoints: bool,
+    has_asked_for_endpoints: bool,
+    /// Whether a probe waits for the endpoints.
+    has_pending_probe: bool,
+    /// Whether the peer dials UCX in our place.
+    has_invited: bool,
+    relay_at: Option<Time>,
     wanted_until: Time,
-    invited: bool,
-    probing: bool,
 }
 
 impl Search {
     /// Notes that the link is in use.
     pub fn want(&mut self, now: Time) {
-        self.wanted_until = now + INTEREST;
+        self.wanted_until = now + IDLE_LIMIT;
     }
 
-    /// Whether it was lately.
+    /// Whether the link was in use lately.
     pub fn is_wanted(&self, now: Time) -> bool {
         now < self.wanted_until
     }
 
-    /// Whether a probe waits for the endpoints.
-    pub fn is_probing(&self) -> bool {
-        self.probing
-    }
-
-    /// Whether the peer's addresses are known.
-    pub fn has_endpoints(&self) -> bool {
-        self.candidates.is_some()
-    }
-
-    /// Starts the race. With `invited`, the peer dials UCX in our place. With `hurry`, other links
-    /// already need the relay, so it is not held back.
-    pub fn set_endpoints(&mut self, endpoints: Endpoints, invited: bool, hurry: bool, now: Time) {
-        self.invited = invited;
-        let tcp_at = if invited || endpoints.ucx.is_some() {
-            now + UCX_PATIENCE
-        } else {
-            now
-        };
-        let ucx = endpoints.ucx.map(|address| (Address::Ucx(address), now));
-        let tcp = endpoints
-            .addresses
-            .into_iter()
-            .zip(0..Contact::MOST_ADDRESSES as u32);
-        let tcp = tcp.map(|(address, place)| (Address::Tcp(address), tcp_at + STAGGER * place));
-        let candidate = |(address, due)| Candidate {
-            address,
-            dial: None,
-            due: Some(due),
-            probing: false,
-            failures: 0,
-            outcome: None,
-        };
-        let candidates: Vec<_> = ucx.into_iter().chain(tcp).map(candidate).collect();
+    /// When to stop waiting for a direct path.
+    pub fn relay_at(&self) -> Option<Time> {
         self.relay_at
-            .get_or_insert(if hurry || candidates.is_empty() {
-                now
-            } else {
-                tcp_at + TCP_PATIENCE
-            });
-        self.candidates = Some(candidates);
+    }
+
+    /// Stops holding the relay back. The search goes on meanwhile.
+    pub fn allow_relay(&mut self, now: Time) {
+        self.relay_at = Some(now);
+    }
+
+    pub fn has_endpoints(&self) -> bool {
+        self.has_endpoints
+    }
+
+    /// True once, when the peer's endpoints are first needed and not known.
+    pub fn poll_needs_endpoints(&mut self, needs_path: bool) -> bool {
+        let is_needed = !self.has_endpoints && (needs_path || self.has_pending_probe);
+        if !is_needed || self.has_asked_for_endpoints {
+            return false;
+        }
+        self.has_asked_for_endpoints = true;
+        true
+    }
+
+    /// Starts the race. With `has_invited`, the peer dials UCX in our place. With `relay_at_once`,
+    /// the relay is not held back.
+    pub fn set_endpoints(
+        &mut self,
+        endpoints: Endpoints,
+        has_invited: bool,
+        relay_at_once: bool,
+        now: Time,
+    ) {
+        self.has_endpoints = true;
+        self.has_invited = has_invited;
+        let mut tcp_at = now;
+        if has_invited || endpoints.ucx.is_some() {
+            tcp_at += UCX_HEAD_START;
+        }
+        if let Some(address) = endpoints.ucx {
+            let candidate = Candidate::new(Address::Ucx(address), now);
+            self.candidates.push(candidate);
+        }
+        let addresses = endpoints.addresses.iter().take(Contact::MOST_ADDRESSES);
+        for (place, address) in addresses.enumerate() {
+            let due = tcp_at + STAGGER * place as u32;
+            let candidate = Candidate::new(Address::Tcp(*address), due);
+            self.candidates.push(candidate);
+        }
+        if relay_at_once || self.candidates.is_empty() {
+            self.relay_at.get_or_insert(now);
+        } else {
+            self.relay_at.get_or_insert(tcp_at + TCP_HEAD_START);
+        }
         self.want(now);
-        if std::mem::take(&mut self.probing) {
+        if self.has_pending_probe {
             self.probe(now);
         }
     }
 
     /// Dials everything once, even if there is a path.
     pub fn probe(&mut self, now: Time) {
-        self.probing = !self.has_endpoints();
-        for candidate in self.each().filter(|candidate| candidate.dial.is_none()) {
-            (candidate.probing, candidate.due, candidate.outcome) = (true, Some(now), None);
+        self.has_pending_probe = !self.has_endpoints;
+        for candidate in &mut self.candidates {
+            if candidate.dial.is_none() {
+                candidate.is_probing = true;
+                candidate.due = Some(now);
+                candidate.outcome = None;
+            }
         }
     }
 
     /// Starts again after a path was lost. UCX gets no second chance once it has failed.
     pub fn restart(&mut self, ucx_failed: bool, now: Time) {
-        self.relay_at = Some(now);
-        for (candidate, place) in self.each().zip(0..) {
-            let given_up = candidate.is_ucx() && (ucx_failed || candidate.due.is_none());
-            candidate.due = (!given_up).then_some(now + STAGGER * place);
+        self.allow_relay(now);
+        for (place, candidate) in self.candidates.iter_mut().enumerate() {
+            if candidate.is_ucx() && (ucx_failed || candidate.due.is_none()) {
+                candidate.due = None;
+            } else {
+                candidate.due = Some(now + STAGGER * place as u32);
+            }
         }
     }
 
-    /// When the next dial is due.
-    pub fn next_dial(&self, searching: bool) -> Option<Time> {
-        let idle = self
-            .all()
-            .filter(|candidate| candidate.dial.is_none() && (searching || candidate.probing));
-        idle.filter_map(|candidate| candidate.due).min()
-    }
-
-    /// Gives `connection` to a candidate that is due, and returns its address.
-    pub fn dial(
+    /// Calls `dial` for each address that is due, and returns when the next will be.
+    pub fn dial_due(
         &mut self,
-        connection: ConnectionId,
-        searching: bool,
+        needs_path: bool,
+        mut dial: impl FnMut(Address) -> ConnectionId,
         now: Time,
-    ) -> Option<Address> {
-        let is_due = |candidate: &&mut Candidate| {
-            candidate.dial.is_none()
-                && (searching || candidate.probing)
-                && candidate.due.is_some_and(|due| due <= now)
-        };
-        let candidate = self.each().find(is_due)?;
-        candidate.dial = Some(connection);
-        Some(candidate.address.clone())
+    ) -> Option<Time> {
+        for candidate in &mut self.candidates {
+            let due = candidate.next_dial(needs_path);
+            if due.is_some_and(|due| due <= now) {
+                candidate.dial = Some(dial(candidate.address.clone()));
+            }
+        }
+        self.candidates
+            .iter()
+            .filter_map(|candidate| candidate.next_dial(needs_path))
+            .min()
     }
 
-    /// Records that a dial reached the right node, and tries that address first from now on.
-    pub fn succeeded(&mut self, connection: ConnectionId) {
-        let Some(candidates) = &mut self.candidates else {
+    /// A dial has reached the right node. Its address is tried first from now on, after UCX.
+    pub fn handle_success(&mut self, connection: ConnectionId) {
+        let Some(index) = self.place_of(connection) else {
             return;
         };
-        let Some(index) = candidates
-            .iter()
-            .position(|candidate| candidate.dial == Some(connection))
-        else {
-            return;
-        };
-        let winner = &mut candidates[index];
-        (winner.dial, winner.probing, winner.failures, winner.outcome) =
-            (None, false, 0, Some(Ok(())));
-        let first_tcp = candidates
-            .iter()
-            .take(index)
-            .filter(|candidate| candidate.is_ucx())
-            .count();
-        candidates[first_tcp..=index].rotate_right(1);
+        let winner = &mut self.candidates[index];
+        winner.dial = None;
+        winner.is_probing = false;
+        winner.back_off = STAGGER;
+        winner.outcome = Some(Ok(()));
+        if index > 0 {
+            let first_tcp = usize::from(self.candidates[0].is_ucx());
+            self.candidates[first_tcp..=index].rotate_right(1);
+        }
     }
 
-    /// Records that a dial failed, and lets whatever waited for it go ahead.
-    pub fn failed(&mut self, connection: ConnectionId, cause: Cause, now: Time) {
-        let Some(candidate) = self
-            .each()
-            .find(|candidate| candidate.dial == Some(connection))
-        else {
+    /// A dial has failed, so whatever waited for it goes ahead.
+    pub fn handle_failure(&mut self, connection: ConnectionId, cause: Cause, now: Time) {
+        let Some(index) = self.place_of(connection) else {
             return;
         };
-        let back_off = (STAGGER * (1 << (2 * candidate.failures).min(8))).min(LONGEST_BACK_OFF);
-        candidate.due = (!candidate.is_ucx()).then_some(now + back_off);
-        (candidate.dial, candidate.probing, candidate.outcome) = (None, false, Some(Err(cause)));
-        candidate.failures = candidate.failures.saturating_add(1).min(8);
-        let untried = self
-            .each()
-            .find(|candidate| candidate.outcome.is_none() && candidate.dial.is_none());
-        if let Some(next) = untried {
+        let failed = &mut self.candidates[index];
+        failed.dial = None;
+        failed.is_probing = false;
+        failed.outcome = Some(Err(cause));
+        failed.due = (!failed.is_ucx()).then_some(now + failed.back_off);
+        failed.back_off = (failed.back_off * BACK_OFF_FACTOR).min(MAX_BACK_OFF);
+
+        let is_untried = |other: &&mut Candidate| other.outcome.is_none() && other.dial.is_none();
+        if let Some(next) = self.candidates.iter_mut().find(is_untried) {
             next.due = next.due.map(|due| due.min(now));
         } else if self.all_failed() {
-            self.relay_at = Some(now);
+            self.allow_relay(now);
         }
     }
 
     /// Takes the TCP dials that a new path makes pointless.
     pub fn cancel(&mut self) -> Vec<ConnectionId> {
-        let pointless = self
-            .each()
-            .filter(|candidate| !candidate.is_ucx() && !candidate.probing);
-        pointless
-            .filter_map(|candidate| candidate.dial.take())
-            .collect()
+        let mut cancelled = Vec::new();
+        for candidate in &mut self.candidates {
+            if !candidate.is_ucx() && !candidate.is_probing {
+                cancelled.extend(candidate.dial.take());
+            }
+        }
+        cancelled
     }
 
     /// The dials under way.
-    pub fn dials(&self) -> impl Iterator<Item = ConnectionId> + '_ {
-        self.all().filter_map(|candidate| candidate.dial)
+    pub fn dials(&self) -> impl Iterator<Item = ConnectionId> {
+        let candidates = self.candidates.iter();
+        candidates.filter_map(|candidate| candidate.dial)
     }
 
-    /// Whether a dial is to the likeliest address, whose termination says something about the peer.
+    pub fn is_dialing(&self, connection: ConnectionId) -> bool {
+        self.place_of(connection).is_some()
+    }
+
+    /// Whether a dial is to the likeliest address, so that its result says something about the peer.
     pub fn is_likeliest(&self, connection: ConnectionId) -> bool {
-        self.all()
-            .next()
-            .is_some_and(|candidate| candidate.dial == Some(connection))
+        self.place_of(connection) == Some(0)
     }
 
     /// Whether the last dial to every address failed.
     pub fn all_failed(&self) -> bool {
-        self.all()
-            .all(|candidate| matches!(candidate.outcome, Some(Err(_))))
+        let mut candidates = self.candidates.iter();
+        candidates.all(|candidate| matches!(candidate.outcome, Some(Err(_))))
     }
 
     /// Whether UCX was dialed and has neither answered nor failed.
     pub fn awaits_ucx(&self) -> bool {
-        self.all()
-            .any(|candidate| candidate.is_ucx() && candidate.dial.is_some())
+        let mut candidates = self.candidates.iter();
+        candidates.any(|candidate| candidate.is_ucx() && candidate.dial.is_some())
     }
 
-    /// What was tried, given the direct path that the link has now.
+    /// What was tried, given the path that the link has now.
     pub fn attempts(&self, path: Option<Path>) -> Vec<(String, Option<String>)> {
-        let invitation = self.invited.then(|| {
-            (
-                "ucx".into(),
-                (path != Some(Path::Ucx)).then(|| "no answer".into()),
-            )
-        });
-        invitation
-            .into_iter()
-            .chain(self.all().filter_map(Candidate::attempt))
-            .collect()
+        let mut attempts = Vec::new();
+        if self.has_invited {
+            let failure = (path != Some(Path::Ucx)).then(|| NO_ANSWER.into());
+            attempts.push((UCX_NAME.into(), failure));
+        }
+        attempts.extend(self.candidates.iter().filter_map(Candidate::attempt));
+        attempts
     }
 
     /// The TCP addresses that did not work, for a message.
-    pub fn failures(&self) -> String {
-        let attempts = self
-            .all()
-            .filter(|candidate| !candidate.is_ucx())
-            .filter_map(Candidate::attempt);
-        let failures: Vec<_> = attempts
-            .filter_map(|(name, why)| Some(format!("{name}: {}", why?)))
-            .collect();
-        if failures.is_empty() {
-            "no address to dial".into()
-        } else {
-            failures.join(", ")
+    pub fn describe_failures(&self) -> String {
+        let mut failures = Vec::new();
+        for candidate in &self.candidates {
+            if !candidate.is_ucx()
+                && let Some((name, Some(reason))) = candidate.attempt()
+            {
+                failures.push(format!("{name}: {reason}"));
+            }
         }
+        if failures.is_empty() {
+            return "no address to dial".into();
+        }
+        failures.join(", ")
     }
 
-    fn all(&self) -> impl Iterator<Item = &Candidate> {
-        self.candidates.iter().flatten()
+    fn place_of(&self, connection: ConnectionId) -> Option<usize> {
+        let mut candidates = self.candidates.iter();
+        candidates.position(|candidate| candidate.dial == Some(connection))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with_ports(ports: &[u16]) -> Search {
+        let address = |port: &u16| ([127, 0, 0, 1], *port).into();
+        let endpoints = Endpoints {
+            addresses: ports.iter().map(address).collect(),
+            ucx: None,
+        };
+        let mut search = Search::default();
+        search.set_endpoints(endpoints, false, false, Time::ZERO);
+        search
     }
 
-    fn each(&mut self) -> impl Iterator<Item = &mut Candidate> {
-        self.candidates.iter_mut().flatten()
+    /// The ports that are dialed, and when more will be. A connection is numbered by its port.
+    fn dial(search: &mut Search, now: Time) -> (Vec<u16>, Option<Time>) {
+        let mut ports = Vec::new();
+        let record = |address| {
+            let Address::Tcp(address) = address else {
+                unreachable!("there is no UCX address");
+            };
+            ports.push(address.port());
+            ConnectionId(address.port().into())
+        };
+        let next = search.dial_due(true, record, now);
+        (ports, next)
+    }
+
+    #[test]
+    fn a_failure_ends_the_head_start_and_the_winner_leads_the_next_race() {
+        let mut search = with_ports(&[1, 2]);
+        assert_eq!(dial(&mut search, Time::ZERO), (vec![1], Some(STAGGER)));
+        search.handle_failure(ConnectionId(1), Cause::Refused, Time::ZERO);
+        assert_eq!(dial(&mut search, Time::ZERO).0, [2]);
+        search.handle_success(ConnectionId(2));
+        search.restart(false, IDLE_LIMIT);
+        assert_eq!(dial(&mut search, IDLE_LIMIT).0, [2]);
+    }
+
+    #[test]
+    fn an_address_that_keeps_failing_is_dialed_less_often_and_the_relay_takes_over() {
+        let mut search = with_ports(&[1]);
+        assert_eq!(search.relay_at(), Some(TCP_HEAD_START));
+        let mut now = Time::ZERO;
+        for pause in [25, 100, 400, 1600, 2000, 2000].map(Duration::from_millis) {
+            assert_eq!(dial(&mut search, now).0, [1]);
+            search.handle_failure(ConnectionId(1), Cause::Refused, now);
+            assert_eq!(search.relay_at(), Some(now));
+            assert_eq!(dial(&mut search, now), (vec![], Some(now + pause)));
+            now += pause;
+        }
     }
 }

@@ -6,18 +6,18 @@
 
 use std::collections::VecDeque;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 
 use super::buffer_pool::BufferPool;
-use super::frame::Header;
+use super::frame::{Header, MAX_FRAME_BYTES};
 use crate::error::{Result, invalid};
 use crate::limits;
 use crate::util::chunks::{Chunks, ChunksBuilder, fill, take_front, total_length};
 
 /// The most bytes on their way at once, which bounds what a path or the hub has to buffer.
 pub const WINDOW: u64 = 4 << 20;
-/// The most bytes in one frame.
-pub const CHUNK: usize = 512 << 10;
+/// Each message follows its length, a little-endian `u32`.
+const PREFIX_BYTES: usize = 4;
 
 /// What was sent or is still to be, until it is acknowledged.
 #[derive(Debug, Default)]
@@ -26,6 +26,7 @@ pub struct Outgoing {
     unsent: VecDeque<Bytes>,
     /// Messages since the last frame, which come after all of `unsent`.
     gathered: ChunksBuilder,
+    /// Places in the stream.
     acknowledged: u64,
     sent: u64,
     /// How far `sent` was before the rewinds.
@@ -38,8 +39,10 @@ impl Outgoing {
     pub fn push(&mut self, message: Chunks) {
         let length = total_length(&message);
         self.gathered.copy(&(length as u32).to_le_bytes());
-        message.iter().for_each(|piece| self.gathered.push(piece));
-        self.end += 4 + length as u64;
+        for piece in &message {
+            self.gathered.push(piece);
+        }
+        self.end += (PREFIX_BYTES + length) as u64;
     }
 
     /// Bytes that the peer has not acknowledged, sent or not.
@@ -47,23 +50,25 @@ impl Outgoing {
         self.end - self.acknowledged
     }
 
-    /// Whether there is something to send, and room for it in the window.
+    /// Whether there is something to send, and the window allows it.
     pub fn can_send(&self) -> bool {
         self.sent < self.end && self.sent - self.acknowledged < WINDOW
     }
 
     /// Whether some bytes have not gone out on any path yet.
-    pub fn has_news(&self) -> bool {
+    pub fn has_fresh_bytes(&self) -> bool {
         self.sent.max(self.furthest) < self.end
     }
 
     /// The next frame. It is a bare acknowledgement if nothing can be sent.
     pub fn frame(&mut self, received: u64) -> Chunks {
         self.unsent.extend(self.gathered.take());
-        let (offset, mut frame) = (self.sent, Vec::with_capacity(4));
+        let offset = self.sent;
+        let mut frame = Vec::with_capacity(4);
+        // The header's place, filled in once the length is known.
         frame.push(Bytes::new());
-        let room = if self.can_send() { CHUNK } else { 0 };
-        for piece in take_front(&mut self.unsent, room) {
+        let limit = if self.can_send() { MAX_FRAME_BYTES } else { 0 };
+        for piece in take_front(&mut self.unsent, limit) {
             self.sent += piece.len() as u64;
             self.in_flight.push_back(piece.clone());
             frame.push(piece);
@@ -77,7 +82,7 @@ impl Outgoing {
         frame
     }
 
-    /// Forgets what the peer has. Returns whether that is news.
+    /// Forgets what the peer has. Returns whether that is more than before.
     pub fn acknowledge(&mut self, received: u64) -> Result<bool> {
         if received > self.end {
             return Err(invalid("it acknowledged bytes that were never sent"));
@@ -104,13 +109,17 @@ impl Outgoing {
 /// Puts messages together again, each in a buffer of its own.
 #[derive(Debug, Default)]
 pub struct Incoming {
-    /// How many bytes have arrived, repeats not counted.
-    pub received: u64,
+    received: u64,
     prefix: Vec<u8>,
     message: Vec<u8>,
 }
 
 impl Incoming {
+    /// How many bytes have arrived, repeats not counted.
+    pub fn received(&self) -> u64 {
+        self.received
+    }
+
     /// Takes the bytes at `offset`, and delivers each message that they complete.
     pub fn receive(
         &mut self,
@@ -125,8 +134,8 @@ impl Incoming {
             .ok_or_else(|| invalid("it skipped bytes"))?;
         let mut bytes = bytes.get(repeated as usize..).unwrap_or_default();
         self.received += bytes.len() as u64;
-        while !bytes.is_empty() && fill(&mut self.prefix, 4, &mut bytes) {
-            let length = u32::from_le_bytes([0, 1, 2, 3].map(|index| self.prefix[index])) as usize;
+        while !bytes.is_empty() && fill(&mut self.prefix, PREFIX_BYTES, &mut bytes) {
+            let length = self.prefix.as_slice().get_u32_le() as usize;
             if self.message.capacity() == 0 {
                 limits::check("bytes in a message", length, limits::MESSAGE)?;
                 self.message = pool.take(length)?;
@@ -140,7 +149,7 @@ impl Incoming {
     }
 
     /// The bytes of the message that is not yet whole.
-    pub fn held(&self) -> usize {
+    pub fn partial_bytes(&self) -> usize {
         self.message.len()
     }
 }
@@ -168,7 +177,9 @@ mod tests {
         #[test]
         fn paths_may_break_at_any_byte((messages, cuts) in prop_oneof![traffic(50, 400), traffic(4000, 16_000)]) {
             let (mut sender, mut receiver, mut delivered) = (Outgoing::default(), Incoming::default(), Vec::new());
-            messages.iter().for_each(|message| sender.push(vec![message.clone().into()]));
+            for message in &messages {
+                sender.push(vec![message.clone().into()]);
+            }
             for (cut, acknowledge) in cuts.into_iter().chain([(usize::MAX, true)]) {
                 sender.rewind();
                 let wire = sender.frame(0).concat();
@@ -177,7 +188,7 @@ mod tests {
                     receiver.receive(piece.offset, piece.bytes, &mut BufferPool::default(), |message| delivered.push(message)).unwrap();
                 }
                 if acknowledge {
-                    sender.acknowledge(receiver.received).unwrap();
+                    sender.acknowledge(receiver.received()).unwrap();
                 }
             }
             assert_eq!(delivered, messages);
@@ -190,7 +201,7 @@ mod tests {
         let mut sender = Outgoing::default();
         sender.push(vec![vec![0; 2 * WINDOW as usize].into()]);
         while sender.can_send() {
-            assert!(total_length(&sender.frame(0)) <= CHUNK + Header::SIZE);
+            assert!(total_length(&sender.frame(0)) <= MAX_FRAME_BYTES + Header::SIZE);
         }
         assert_eq!(sender.sent, WINDOW);
         assert!(sender.acknowledge(1).unwrap() && sender.can_send());
