@@ -19,9 +19,9 @@ static void exchange(rollcall_peer *const *peers) {
     fence_all(peers, 2, 1);
     OK(rollcall_peer_get(peers[0], 1, "key", PATIENCE, &message));
     expect(message, 1, 0, "value", 5);
-    OK(rollcall_peer_send(peers[0], 1, 4, "letter", 6, PATIENCE));
+    OK(rollcall_peer_send(peers[0], 1, 4, "packet", 6, PATIENCE));
     OK(rollcall_peer_receive(peers[1], PATIENCE, &message));
-    expect(message, 0, 4, "letter", 6);
+    expect(message, 0, 4, "packet", 6);
 }
 
 /* In a crowd, the good jobs do their work only after the bad ones have failed beside them. */

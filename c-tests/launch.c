@@ -1,4 +1,4 @@
-/* A launcher starts ranks by fork and by posix_spawn, and hears how their job ends.
+/* A launcher starts ranks by fork and by posix_spawn, and learns how their job ends.
  * The ranks are this program again, with an argument. */
 #include "check.h"
 

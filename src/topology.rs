@@ -5,7 +5,7 @@ use xmlparser::{Token, Tokenizer};
 
 use crate::util::text::ranges;
 
-/// hwloc's object types, with PMIx's letters for them.
+/// hwloc's object types, with PMIx's abbreviations for them.
 const LEVELS: [(&str, &str); 7] = [
     ("Package", "SK"),
     ("L3Cache", "L3"),
@@ -15,13 +15,14 @@ const LEVELS: [(&str, &str); 7] = [
     ("PU", "HT"),
     ("NUMANode", "NM"),
 ];
+const MAX_MASK_WORDS: u32 = 1 << 16;
 
 /// A machine's hardware.
 #[derive(Clone, Debug, Default)]
 pub struct Topology {
     xml: Bytes,
     /// The CPUs of each object, for each of `LEVELS`.
-    levels: [Vec<Vec<u32>>; 7],
+    levels: [Vec<Vec<u32>>; LEVELS.len()],
 }
 
 impl Topology {
@@ -61,34 +62,34 @@ impl Topology {
 
     /// PMIx's locality string for a rank that may run on these ascending CPUs.
     pub fn locality(&self, cpus: &[u32]) -> String {
-        let touches = |object: &Vec<u32>| object.iter().any(|cpu| cpus.binary_search(cpu).is_ok());
-        let parts = LEVELS
-            .iter()
-            .zip(&self.levels)
-            .filter_map(|((_, letters), objects)| {
-                let touched = ranges(
-                    (0..)
-                        .zip(objects)
-                        .filter(|(_, object)| touches(object))
-                        .map(|(index, _)| index),
-                );
-                (!touched.is_empty()).then(|| format!("{letters}{touched}"))
-            });
-        parts.collect::<Vec<_>>().join(":")
+        let mut levels = Vec::new();
+        for ((_, abbreviation), objects) in LEVELS.iter().zip(&self.levels) {
+            let mut overlapping = Vec::new();
+            for (index, object) in (0..).zip(objects) {
+                if object.iter().any(|cpu| cpus.binary_search(cpu).is_ok()) {
+                    overlapping.push(index);
+                }
+            }
+            if !overlapping.is_empty() {
+                levels.push(format!("{abbreviation}{}", ranges(overlapping)));
+            }
+        }
+        levels.join(":")
     }
 }
 
 /// hwloc writes masks as 32-bit words, highest first, and leaves zero words empty.
 fn cpus_of_mask(mask: &str) -> Vec<u32> {
-    let words = mask
-        .rsplit(',')
-        .map(|word| u32::from_str_radix(word.trim_start_matches("0x"), 16).unwrap_or(0));
-    let bits = |(word, index): (u32, u32)| {
-        (0..32)
-            .filter(move |bit| word >> bit & 1 == 1)
-            .map(move |bit| index * 32 + bit)
-    };
-    words.zip(0..1 << 16).flat_map(bits).collect()
+    let mut cpus = Vec::new();
+    for (index, word) in (0..MAX_MASK_WORDS).zip(mask.rsplit(',')) {
+        let word = u32::from_str_radix(word.trim_start_matches("0x"), 16).unwrap_or(0);
+        for bit in 0..u32::BITS {
+            if word & (1 << bit) != 0 {
+                cpus.push(index * u32::BITS + bit);
+            }
+        }
+    }
+    cpus
 }
 
 #[cfg(test)]
@@ -96,7 +97,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn locality_names_what_the_cpus_touch() {
+    fn locality_names_the_objects_that_hold_the_cpus() {
         let package = |mask: &str| {
             format!(
                 r#"<object type="Package" cpuset="{mask}"><object type="PU" cpuset="{mask}"/></object>"#

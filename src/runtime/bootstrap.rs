@@ -3,16 +3,16 @@
 
 use std::io::Write;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::thread::JoinHandle;
 use std::time::Duration;
 use std::{env, fs};
 
+use super::pmi_client::{print_line, report_delay};
 use super::{Config, Hub, PmiClient};
 use crate::error::{ErrorKind, Result};
 use crate::hub::{HubEvent, Launch};
 use crate::job::hostlist::HostList;
 use crate::job::layout::Layout;
-use crate::transport::system;
+use crate::transport::system::Task;
 
 /// How long rank 0 keeps the hub for the others when its own peer has failed.
 const FAILURE_GRACE: Duration = Duration::from_secs(1);
@@ -131,7 +131,7 @@ pub struct Bootstrap {
     /// `None` in a job of one that no launcher started.
     rendezvous: Option<Rendezvous>,
     /// On rank 0: the hub, and the thread that runs it and prints its messages.
-    hub: Mutex<Option<(Arc<Hub>, JoinHandle<()>)>>,
+    hub: Mutex<Option<(Arc<Hub>, Task<()>)>>,
 }
 
 impl Bootstrap {
@@ -157,7 +157,7 @@ impl Bootstrap {
         if let Some(hub) = hub {
             let hub = Arc::new(hub);
             let printed = hub.clone();
-            let printer = system::spawn("rollcall-hub", move || print_events(&printed))?;
+            let printer = Task::start("rollcall-hub", move || print_events(&printed))?;
             served = Some((hub, printer));
         }
         Ok(Self {
@@ -181,6 +181,8 @@ impl Bootstrap {
         if let Some((hub, printer)) = served.take() {
             if !all_is_well {
                 hub.finish(FAILURE_GRACE);
+            } else if !printer.wait(report_delay()) {
+                print_line("rank 0 is still waiting for the other ranks to leave the job");
             }
             let _ = printer.join();
         }
@@ -208,18 +210,17 @@ fn refuse_other_launchers() -> Result<()> {
     Ok(())
 }
 
-fn print_events(hub: &Hub) {
-    let print = |text: &[u8]| {
-        let _ = std::io::stderr().write_all(text);
-    };
+fn print_events(hub: &Hub) -> Result<()> {
     loop {
-        match hub.next_event(None) {
-            Ok(Some(HubEvent::Message(message) | HubEvent::End { message, .. })) => {
-                print(format!("rollcall: {message}\n").as_bytes());
+        match hub.next_event(None)? {
+            Some(HubEvent::Message(message) | HubEvent::End { message, .. }) => {
+                print_line(&message)
             }
-            Ok(Some(HubEvent::Output { text, .. })) => print(&text),
-            Ok(Some(HubEvent::Finished)) | Err(_) => return,
-            Ok(_) => {}
+            Some(HubEvent::Output { text, .. }) => {
+                let _ = std::io::stderr().write_all(&text);
+            }
+            Some(HubEvent::Finished) => return Ok(()),
+            _ => {}
         }
     }
 }

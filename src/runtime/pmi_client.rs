@@ -1,14 +1,19 @@
 //! A rank's end of PMI-1, which every launcher speaks, and which works before any network does.
 
 use std::env;
+use std::io::Write;
 use std::net::TcpStream;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{MsgFlags, recv, send};
 
+use super::Config;
 use crate::error::{ErrorKind, Result, invalid};
 use crate::pmi::wire::{Decoder, Dialect, Message};
 use crate::transport::system;
@@ -32,6 +37,17 @@ pub(super) fn number(variable: &str) -> Result<u32> {
     let value = env::var(variable).unwrap_or_default();
     let number = value.trim().parse();
     number.map_err(|_| invalid(format!("{variable} is not set to a number")))
+}
+
+/// How long a wait lasts before a rank reports it. A launcher that can name the cause does so first.
+pub(super) fn report_delay() -> Duration {
+    let config = Config::from_environment().unwrap_or_default();
+    config.settings().stall_notice.saturating_mul(2)
+}
+
+/// Prints a message for the user, in one write so that other ranks' lines do not split it.
+pub(super) fn print_line(message: &str) {
+    let _ = std::io::stderr().write_all(format!("rollcall: {message}\n").as_bytes());
 }
 
 fn command(name: &str) -> Message {
@@ -80,6 +96,8 @@ impl PmiClient {
             .with("pmi_subversion", "1");
         connection.request(init)?;
         let reply = connection.request(command("get_my_kvsname"))?;
+        // From here on all ranks wait together. Two report it, since one may be the cause.
+        connection.may_report.fetch_and(rank < 2, Ordering::Relaxed);
         Ok(Self {
             connection,
             job: reply.require("kvsname")?,
@@ -138,6 +156,9 @@ struct Connection {
     socket: Socket,
     /// The start of the next reply, and bytes that were read beyond the last one.
     input: Mutex<(Decoder, Bytes)>,
+    report_delay: Duration,
+    /// Only the first long wait is reported.
+    may_report: AtomicBool,
 }
 
 impl Connection {
@@ -145,6 +166,8 @@ impl Connection {
         Self {
             socket,
             input: Mutex::default(),
+            report_delay: report_delay(),
+            may_report: AtomicBool::new(true),
         }
     }
 
@@ -178,12 +201,37 @@ impl Connection {
                 Some(_) => return Err(refused()),
                 None => {}
             }
+            self.report_if_slow(command);
             let mut buffer = [0; 2048];
             let length = self.retry(|socket| recv(socket, &mut buffer, MsgFlags::empty()))?;
             if length == 0 {
                 return Err(refused());
             }
             *unread = Bytes::copy_from_slice(&buffer[..length]);
+        }
+    }
+
+    /// Waits for a reply to begin, but only until it is time to tell the user.
+    fn report_if_slow(&self, command: &str) {
+        if !self.may_report.load(Ordering::Relaxed) {
+            return;
+        }
+        let began = Instant::now();
+        let ready = self.retry(|descriptor| {
+            let left = self.report_delay.saturating_sub(began.elapsed());
+            let timeout = PollTimeout::try_from(left).unwrap_or(PollTimeout::MAX);
+            // SAFETY: the request has just been sent on this descriptor, and we never close it.
+            let socket = unsafe { BorrowedFd::borrow_raw(descriptor) };
+            let count = poll(&mut [PollFd::new(socket, PollFlags::POLLIN)], timeout)?;
+            Ok(count as usize)
+        });
+        if ready == Ok(0) {
+            self.may_report.store(false, Ordering::Relaxed);
+            let seconds = self.report_delay.as_secs_f64();
+            print_line(&format!(
+                "the launcher has not answered PMI's {command} for {seconds} s; it, or another rank, \
+                 may be stopped or late"
+            ));
         }
     }
 

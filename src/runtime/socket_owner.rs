@@ -71,7 +71,7 @@ fn query(local: SocketAddrV4, remote: SocketAddrV4) -> Result<Option<[u8; 512]>>
     request.put_u16(local.port());
     request.put_u16(remote.port());
     for address in [local, remote] {
-        // Each field has room for an IPv6 address.
+        // Each field is as long as an IPv6 address.
         request.put_slice(&address.ip().octets());
         request.put_bytes(0, 12);
     }

@@ -145,7 +145,7 @@ impl Sockets {
         connection.owes_ack = false;
     }
 
-    /// What is still queued is sent if the kernel has room for it.
+    /// What is still queued is sent if the kernel takes it at once.
     pub(super) fn close(&mut self, id: ConnectionId) {
         let Some(mut connection) = self.connections.remove(&id) else {
             return;
@@ -290,7 +290,7 @@ struct Connection {
     socket: Socket,
     queue: VecDeque<Bytes>,
     is_connecting: bool,
-    /// Whether it is polled for room to write. Usually not, since that wakes us for nothing.
+    /// Whether it is polled for writing. Usually not, since that wakes us for nothing.
     is_blocked: bool,
     /// Whether the other end has hung up, so that reading must go on to the end.
     has_hung_up: bool,
@@ -325,7 +325,7 @@ impl Connection {
         }
     }
 
-    /// Sends what it can, and polls for room only while something is left.
+    /// Sends what it can, and polls for writing only while something is left.
     fn flush(&mut self, id: ConnectionId, registry: &Registry) -> io::Result<()> {
         self.send()?;
         let is_blocked = !self.queue.is_empty();

@@ -3,7 +3,9 @@
 use std::any::Any;
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::{Builder, JoinHandle};
+use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::signal::{SigSet, SigmaskHow};
@@ -69,14 +71,65 @@ pub fn spawn<T: Send + 'static>(
     thread.map_err(|cause| error("cannot start a thread", cause))
 }
 
-/// Does work on a thread of its own, for C libraries that change their thread or start others.
-pub fn on_own_thread<T: Send + 'static>(
+/// Work on a thread of its own, which can be waited for with a limit. Dropping it lets it run on.
+pub struct Task<T> {
+    thread: JoinHandle<Result<T>>,
+    is_done: Arc<(Mutex<bool>, Condvar)>,
+}
+
+impl<T: Send + 'static> Task<T> {
+    pub fn start(name: &str, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<Self> {
+        let is_done = Arc::new((Mutex::new(false), Condvar::new()));
+        let theirs = is_done.clone();
+        let thread = spawn(name, move || {
+            let result = catch_panic(work);
+            let (flag, changed) = &*theirs;
+            *flag.lock().unwrap_or_else(PoisonError::into_inner) = true;
+            changed.notify_all();
+            result
+        })?;
+        Ok(Self { thread, is_done })
+    }
+
+    /// Returns whether the work is done within `limit`.
+    pub fn wait(&self, limit: Duration) -> bool {
+        // Waiting in steps keeps the time that a process spends suspended from counting.
+        const STEP: Duration = Duration::from_secs(1);
+        let (flag, changed) = &*self.is_done;
+        let mut is_done = flag.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut left = limit;
+        while !*is_done && !left.is_zero() {
+            let step = left.min(STEP);
+            let waited = changed.wait_timeout_while(is_done, step, |is_done| !*is_done);
+            (is_done, _) = waited.unwrap_or_else(PoisonError::into_inner);
+            left -= step;
+        }
+        *is_done
+    }
+
+    /// Waits for the result, however long it takes.
+    pub fn join(self) -> Result<T> {
+        match self.thread.join() {
+            Ok(result) => result,
+            Err(panic) => Err(panic_error(&*panic)),
+        }
+    }
+}
+
+/// Calls a C library on a thread of its own, since it may change its thread or start others. A
+/// faulty driver can make it hang, so it is given up after `limit`.
+pub fn call_library<T: Send + 'static>(
+    limit: Duration,
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    match spawn("rollcall-load", work)?.join() {
-        Ok(result) => result,
-        Err(panic) => Err(panic_error(&*panic)),
+    let task = Task::start("rollcall-load", work)?;
+    if !task.wait(limit) {
+        return Err(ErrorKind::Timeout.because(format!(
+            "it did not finish within {} s; check the machine's device drivers",
+            limit.as_secs()
+        )));
     }
+    task.join()
 }
 
 /// Runs `work`, and turns a panic in it into an error of kind [`ErrorKind::Internal`].
@@ -104,6 +157,15 @@ fn panic_error(panic: &(dyn Any + Send)) -> Error {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_library_that_hangs_is_given_up() {
+        let (_release, released) = std::sync::mpsc::channel::<()>();
+        let hang = move || Ok(released.recv());
+        let error = call_library(Duration::from_millis(1), hang).unwrap_err();
+        assert_eq!(error.kind, ErrorKind::Timeout);
+        assert_eq!(call_library(Duration::MAX, || Ok(7)), Ok(7));
+    }
 
     #[test]
     fn a_panic_becomes_an_error_with_its_text() {

@@ -1,13 +1,13 @@
 //! Jobs that go well, and one that fails among others.
 
 use std::net::TcpStream;
-use std::sync::Barrier;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
 use rollcall::job::contact::Contact;
-use rollcall::{ErrorKind, Exit, Node, Peer};
+use rollcall::{ErrorKind, Exit, Node, Path, Peer};
 
-use crate::{PATIENCE, config, hub, peers, printed, wire_up};
+use crate::{PATIENCE, await_that, config, hub, peers, printed, wire_up};
 
 #[test]
 fn the_asked_for_path_carries_the_data() {
@@ -21,13 +21,14 @@ fn the_asked_for_path_carries_the_data() {
         peers(&config, &hub, 3, |peer| {
             wire_up(peer);
             // On a busy machine the first messages may take the relay while a dial is under way.
-            while setting.1 != "relay"
-                && peer.rank() > 0
-                && peer.route(0).path != Some(rollcall::Path::Tcp)
-            {
-                std::thread::sleep(Duration::from_millis(1));
+            if setting.1 != "relay" && peer.rank() > 0 {
+                await_that("TCP reaches rank 0", || {
+                    peer.route(0).path == Some(Path::Tcp)
+                });
             }
-            (0..2).for_each(|_| peer.fence(false, PATIENCE).unwrap());
+            for _ in 0..2 {
+                peer.fence(false, PATIENCE).unwrap();
+            }
         });
         let report = printed(&hub);
         assert!(report.lines().any(|line| line == links), "{report}");
@@ -85,9 +86,9 @@ fn an_overwritten_value_is_fresh_after_any_fence() {
         ]) {
             peer.put(b"key", &vec![round; size]).unwrap();
             peer.fence(collect, PATIENCE).unwrap();
-            (0..3).for_each(|rank| {
-                assert_eq!(peer.get(rank, b"key", PATIENCE).unwrap(), vec![round; size])
-            });
+            for rank in 0..3 {
+                assert_eq!(peer.get(rank, b"key", PATIENCE).unwrap(), vec![round; size]);
+            }
             peer.fence(false, PATIENCE).unwrap();
         }
     });
@@ -98,12 +99,12 @@ fn a_rank_that_exits_early_is_named_with_those_who_wait() {
     let config = config(&[]);
     let hub = hub(&config, 3, 3);
     let waiting = [0, 1].map(|rank| Peer::join(&config, hub.contact(), rank).unwrap());
-    waiting.iter().for_each(|peer| {
+    for peer in &waiting {
         assert_eq!(
             peer.fence(true, Some(Duration::ZERO)).unwrap_err().kind,
             ErrorKind::Timeout
-        )
-    });
+        );
+    }
     Node::new(&config, hub.contact(), 2)
         .unwrap()
         .rank_exited(2, Exit::Code(0))
@@ -130,23 +131,24 @@ fn a_panic_ends_its_own_job_alone_and_is_the_cause_that_is_reported() {
             "the host's log callback is broken"
         )
     });
-    let under_way = Barrier::new(11);
+    let (wired_up, failures) = (AtomicU32::new(0), AtomicU32::new(0));
     std::thread::scope(|scope| {
         for _ in 0..5 {
             scope.spawn(|| {
                 peers(&healthy, &hub(&healthy, 2, 2), 2, |peer| {
                     wire_up(peer);
-                    (0..2).for_each(|_| _ = under_way.wait());
+                    wired_up.fetch_add(1, SeqCst);
+                    await_that("the faulty job has failed", || failures.load(SeqCst) == 1);
                     wire_up(peer);
                 });
             });
         }
-        under_way.wait();
+        await_that("the healthy jobs run", || wired_up.load(SeqCst) == 10);
         let hub = hub(&healthy, 2, 2);
         let victim = Peer::join(&faulty, hub.contact(), 1).unwrap();
         let _other = Peer::join(&healthy, hub.contact(), 0).unwrap();
         let outcome = victim.fence(false, PATIENCE);
-        under_way.wait();
+        failures.fetch_add(1, SeqCst);
         assert_eq!(outcome.unwrap_err().kind, ErrorKind::Internal);
         assert_eq!(
             printed(&hub),

@@ -6,9 +6,10 @@ mod jobs;
 mod messages;
 mod resets;
 mod strangers;
+mod waits;
 
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rollcall::{Config, HostList, Hub, HubEvent, Launch, Layout, Peer};
 
@@ -17,10 +18,10 @@ const PATIENCE: Option<Duration> = Some(Duration::from_secs(120));
 
 fn config(settings: &[(&str, &str)]) -> Config {
     let mut config = Config::new();
-    [("interfaces", "127.0.0.1")]
-        .iter()
-        .chain(settings)
-        .for_each(|(name, value)| config.set(name, value).unwrap());
+    config.set("interfaces", "127.0.0.1").unwrap();
+    for (name, value) in settings {
+        config.set(name, value).unwrap();
+    }
     config
 }
 
@@ -51,16 +52,26 @@ fn peers(config: &Config, hub: &Hub, size: u32, program: impl Fn(&Peer) + Sync) 
     });
 }
 
+/// Waits for something that no event announces.
+fn await_that(what: &str, holds: impl Fn() -> bool) {
+    let began = Instant::now();
+    while !holds() {
+        assert!(
+            Some(began.elapsed()) < PATIENCE,
+            "gave up waiting until {what}"
+        );
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
 /// Puts, fences, and checks every rank's value.
 fn wire_up(peer: &Peer) {
-    peer.put(b"card", &peer.rank().to_le_bytes()).unwrap();
+    peer.put(b"address", &peer.rank().to_le_bytes()).unwrap();
     peer.fence(true, PATIENCE).unwrap();
-    (0..peer.size()).for_each(|rank| {
-        assert_eq!(
-            peer.get(rank, b"card", PATIENCE).unwrap(),
-            rank.to_le_bytes().as_slice()
-        )
-    });
+    for rank in 0..peer.size() {
+        let value = peer.get(rank, b"address", PATIENCE).unwrap();
+        assert_eq!(value, rank.to_le_bytes().as_slice());
+    }
 }
 
 /// All that the hub prints until the job is over or ended.

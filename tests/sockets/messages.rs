@@ -15,11 +15,13 @@ fn the_end_of_a_burst_arrives_although_its_sender_makes_no_more_calls() {
         receiver.send(0, 0, b"go", PATIENCE).unwrap();
         sender.receive(PATIENCE).unwrap();
         for count in [9, 10, 300] {
-            (0..count).for_each(|tag| sender.send(1, tag, &tag.to_le_bytes(), PATIENCE).unwrap());
             for tag in 0..count {
-                let letter = receiver.receive(PATIENCE).unwrap();
+                sender.send(1, tag, &tag.to_le_bytes(), PATIENCE).unwrap();
+            }
+            for tag in 0..count {
+                let message = receiver.receive(PATIENCE).unwrap();
                 assert_eq!(
-                    (letter.tag, &letter.data[..]),
+                    (message.tag, &message.data[..]),
                     (tag, &tag.to_le_bytes()[..])
                 );
             }
@@ -37,10 +39,13 @@ fn a_message_that_is_kept_is_not_overwritten_by_later_ones() {
         for tag in 0..30 {
             peer.send(1 - peer.rank(), tag, &content(tag), PATIENCE)
                 .unwrap();
-            let letter = peer.receive(PATIENCE).unwrap();
-            assert!(letter.data == content(tag), "message {tag} is wrong");
-            kept.extend((tag % 3 == 0).then_some(letter));
+            let message = peer.receive(PATIENCE).unwrap();
+            assert!(message.data == content(tag), "message {tag} is wrong");
+            kept.extend((tag % 3 == 0).then_some(message));
         }
-        assert!(kept.iter().all(|letter| letter.data == content(letter.tag)));
+        assert!(
+            kept.iter()
+                .all(|message| message.data == content(message.tag))
+        );
     });
 }

@@ -77,7 +77,7 @@ fn through_resets(size: u32, must_hold: usize, program: impl FnOnce(&Peer)) {
 }
 
 #[test]
-fn a_slow_reader_gets_a_gigabyte_of_letters_once_and_in_order() {
+fn a_slow_reader_gets_a_gigabyte_of_messages_once_and_in_order() {
     through_resets(2, 2 * MEBIBYTE, |peer| {
         for number in 0..1024 {
             let data = vec![number as u8; MEBIBYTE];
@@ -90,10 +90,10 @@ fn a_slow_reader_gets_a_gigabyte_of_letters_once_and_in_order() {
             } else {
                 0
             }));
-            let letter = peer.receive(PATIENCE).unwrap();
+            let message = peer.receive(PATIENCE).unwrap();
             assert!(
-                letter.tag == number && letter.data == data,
-                "letter {number}"
+                message.tag == number && message.data == data,
+                "message {number}"
             );
         }
     });

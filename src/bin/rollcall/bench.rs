@@ -33,6 +33,8 @@ const USAGE: &str = "bench needs two ranks or more: start it with `srun --mpi=pm
 const FENCE_SIZES: [usize; 3] = [0, 256, 16 << 10];
 /// How long a link may take to move to the path that is to be measured.
 const PATH_TIMEOUT: Duration = Duration::from_secs(3);
+/// A rank that has stopped ends the measurement after this long.
+const CALL_TIMEOUT: Option<Duration> = Some(Duration::from_secs(300));
 const MIN_MESSAGES: usize = 3;
 const MIN_FENCES: u32 = 5;
 const MAX_FENCES: u32 = 100_000;
@@ -123,7 +125,7 @@ fn measure_path(
                 figures.messages.push(measured);
             }
         }
-        peer.send(partner, DONE, &[], None)?;
+        peer.send(partner, DONE, &[], CALL_TIMEOUT)?;
     } else if peer.rank() == partner {
         answer_messages(peer)?;
     }
@@ -139,9 +141,9 @@ fn measure_path(
 }
 
 fn round_trip(peer: &Peer, partner: u32, message: &[u8]) -> Result<()> {
-    peer.send(partner, ECHO, message, None)?;
+    peer.send(partner, ECHO, message, CALL_TIMEOUT)?;
     ensure!(
-        peer.receive(None)?.data.len() == message.len(),
+        peer.receive(CALL_TIMEOUT)?.data.len() == message.len(),
         "a message came back with another length"
     );
     Ok(())
@@ -149,9 +151,9 @@ fn round_trip(peer: &Peer, partner: u32, message: &[u8]) -> Result<()> {
 
 fn answer_messages(peer: &Peer) -> Result<()> {
     loop {
-        let message = peer.receive(None)?;
+        let message = peer.receive(CALL_TIMEOUT)?;
         match message.tag {
-            ECHO => peer.send(message.from, ECHO, &message.data, None)?,
+            ECHO => peer.send(message.from, ECHO, &message.data, CALL_TIMEOUT)?,
             DONE => return Ok(()),
             _ => {}
         }
@@ -201,7 +203,7 @@ fn measure_messages(
     let began = Instant::now();
     let mut sent = 0;
     while sent < MIN_MESSAGES || began.elapsed() < time {
-        peer.send(partner, DISCARD, &message, None)?;
+        peer.send(partner, DISCARD, &message, CALL_TIMEOUT)?;
         sent += 1;
     }
     // Messages keep their order, so the answer to this one means that all have arrived.
@@ -242,7 +244,7 @@ fn time_fence(peer: &Peer, bytes: usize, round: u32) -> Result<Duration> {
     if bytes > 0 {
         peer.put(b"data", &value)?;
     }
-    peer.fence(bytes > 0, None)?;
+    peer.fence(bytes > 0, CALL_TIMEOUT)?;
     Ok(began.elapsed())
 }
 

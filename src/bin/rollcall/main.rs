@@ -23,9 +23,6 @@ use std::path::Path;
 use anyhow::Result;
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
-use rollcall::launch::hosts::local_name as host_name;
-
-use crate::threads::background;
 
 /// The exit status when the command line, or a file that it names, cannot be used.
 const MISUSE: i32 = 2;

@@ -2,12 +2,15 @@
 
 use std::ffi::{CStr, c_char, c_int, c_ulong, c_void};
 use std::ptr::null_mut;
+use std::time::Duration;
 
 use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
 
 use crate::transport::system;
 
 const SONAME: &str = "libhwloc.so.15";
+/// A scan takes milliseconds, or several seconds where it wakes GPUs.
+const SCAN_LIMIT: Duration = Duration::from_secs(60);
 const TOPOLOGY_FLAG_INCLUDE_DISALLOWED: c_ulong = 1;
 const TYPE_FILTER_KEEP_IMPORTANT: c_int = 3;
 
@@ -23,7 +26,13 @@ type Destroy = unsafe extern "C" fn(Handle);
 /// The whole machine as XML, or `None` without hwloc.
 pub fn scan() -> Option<String> {
     // hwloc moves its thread from CPU to CPU while it scans.
-    system::on_own_thread(|| Ok(export_xml())).ok()?
+    match system::call_library(SCAN_LIMIT, || Ok(export_xml())) {
+        Ok(xml) => xml,
+        Err(error) => {
+            tracing::warn!(%error, "going on without hwloc's scan of the hardware");
+            None
+        }
+    }
 }
 
 fn export_xml() -> Option<String> {

@@ -12,6 +12,7 @@ mod worker;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::RawFd;
+use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
 
@@ -28,6 +29,8 @@ const MAX_EARLY_BYTES: usize = 8 << 20;
 const EARLY_OVERHEAD: usize = 64;
 /// How many rounds of progress UCX gets before the sockets have their turn.
 const ROUNDS_PER_TURN: usize = 64;
+/// Starting takes milliseconds, or a few seconds with many adapters.
+const START_LIMIT: Duration = Duration::from_secs(60);
 /// In place of a message's number, closes the channel.
 const CLOSE: u64 = u64::MAX;
 
@@ -67,7 +70,7 @@ impl Ucx {
             ));
         }
         let settings = settings.clone();
-        let started = system::on_own_thread(move || Worker::start(&settings));
+        let started = system::call_library(START_LIMIT, move || Worker::start(&settings));
         let worker = started.map_err(|mut error| {
             if error.kind == ErrorKind::System {
                 error.message += "; check ROLLCALL_UCX_TLS and ROLLCALL_UCX_NET_DEVICES";

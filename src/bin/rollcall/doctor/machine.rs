@@ -2,11 +2,14 @@
 
 use std::io::Write;
 use std::net::{IpAddr, ToSocketAddrs};
+use std::time::Duration;
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use rollcall::{Config, Path, Settings};
 
 use super::finding::{Finding, Level};
+
+const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub fn check(config: &Config) -> Vec<Finding> {
     let settings = config.settings();
@@ -47,7 +50,7 @@ fn topology() -> Finding {
         return Level::Warning
             .about(
                 "hwloc",
-                "not found, so each rank scans the hardware itself and --bind-to cannot work",
+                "not found or not working, so each rank scans the hardware itself and --bind-to cannot work",
             )
             .remedy("install hwloc 2 (libhwloc.so.15)");
     };
@@ -106,15 +109,24 @@ fn ports(settings: &Settings, address: IpAddr) -> Option<Finding> {
 
 fn temporary_directory(settings: &Settings) -> Finding {
     let directory = settings.tmpdir.clone().unwrap_or_else(std::env::temp_dir);
-    match tempfile::tempfile_in(&directory).and_then(|mut file| file.write_all(b"x")) {
-        Ok(()) => Level::Ok.about("tmpdir", format!("{} is writable", directory.display())),
-        Err(error) => Level::Failure
-            .about(
-                "tmpdir",
-                format!("cannot write in {}: {}", directory.display(), error.kind()),
-            )
-            .remedy("free some space there, or set ROLLCALL_TMPDIR to a local directory"),
-    }
+    let name = directory.display().to_string();
+    let (sender, receiver) = std::sync::mpsc::channel();
+    // On a thread, since a network file system whose server is down never answers.
+    let started = crate::threads::background(move || {
+        let written = tempfile::tempfile_in(directory).and_then(|mut file| file.write_all(b"x"));
+        let _ = sender.send(written);
+    });
+    let problem = match (started, receiver.recv_timeout(WRITE_TIMEOUT)) {
+        (_, Ok(Ok(()))) => return Level::Ok.about("tmpdir", format!("{name} is writable")),
+        (_, Ok(Err(error))) => error.kind().to_string(),
+        (Ok(()), Err(_)) => format!("no answer within {} s", WRITE_TIMEOUT.as_secs()),
+        (Err(error), Err(_)) => {
+            return Level::Warning.about("tmpdir", format!("not checked: {error}"));
+        }
+    };
+    Level::Failure
+        .about("tmpdir", format!("cannot write in {name}: {problem}"))
+        .remedy("free some space there, or set ROLLCALL_TMPDIR to a local directory")
 }
 
 fn soft_limit(resource: Resource) -> u64 {
