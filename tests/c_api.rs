@@ -12,7 +12,7 @@ use tempfile::TempDir;
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 const STRICT: [&str; 4] = ["-Wall", "-Wextra", "-Werror", "-pedantic"];
-const C_TESTS: [&str; 5] = ["arguments", "daemon", "launch", "peers", "spawn"];
+const C_TESTS: [&str; 6] = ["arguments", "daemon", "launch", "peers", "spawn", "wakeups"];
 
 fn run(command: &mut Command) -> Outcome {
     Job::start(command).wait()
@@ -95,6 +95,11 @@ fn wrong_arguments_give_errors() {
 fn peers_exchange_data() {
     passes("peers", "tcp");
     passes("peers", "relay");
+}
+
+#[test]
+fn a_descriptor_misses_nothing_and_senders_wait_for_a_slow_receiver() {
+    passes("wakeups", "tcp");
 }
 
 #[test]

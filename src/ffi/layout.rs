@@ -21,7 +21,7 @@ pub struct LayoutRecord {
     pub program_count: u32,
     /// The number of ranks of each program, in rank order.
     pub program_sizes: *const u32,
-    /// How many ranks there is room for, spawned ones included; 0 for `size`.
+    /// How many ranks the job's slots hold, spawned ones included; 0 for `size`.
     pub universe: u32,
 }
 

@@ -178,7 +178,7 @@ pub unsafe extern "C" fn rollcall_peer_get(
 }
 
 /// Sends up to 256 MiB to a rank. Messages from one rank to another arrive once, and in order. It waits
-/// only for room; after ROLLCALL_WOULD_BLOCK nothing was sent. `data` may be NULL if `length` is 0.
+/// only while the receiver is behind; after ROLLCALL_WOULD_BLOCK nothing was sent. `data` may be NULL if `length` is 0.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rollcall_peer_send(
     peer: Option<&PeerHandle>,

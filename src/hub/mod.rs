@@ -301,7 +301,7 @@ impl Hub {
     }
 
     /// Whether there is any.
-    pub fn has_news(&self) -> bool {
+    pub fn has_output(&self) -> bool {
         self.console.has_events()
     }
 

@@ -188,7 +188,7 @@ impl Messaging {
     }
 
     /// Whether a receive, or a send that found no space, would now succeed.
-    pub fn has_news(&self) -> bool {
+    pub fn has_output(&self) -> bool {
         !self.inbox.is_empty() || !self.unblocked.is_empty()
     }
 
@@ -337,12 +337,12 @@ mod tests {
         fill(&mut nodes, 1, 0);
         fill(&mut nodes, 1, 2);
         deliver_packets(&mut nodes);
-        assert!(!nodes[1].has_news());
+        assert!(!nodes[1].has_output());
         while nodes[0].poll_message().is_some() {}
         deliver_packets(&mut nodes);
-        assert!(nodes[1].has_news());
+        assert!(nodes[1].has_output());
         assert!(nodes[1].check_space(NodeId(0)));
-        assert!(!nodes[1].has_news());
+        assert!(!nodes[1].has_output());
     }
 
     #[test]
@@ -354,7 +354,7 @@ mod tests {
             .unwrap();
         fill(&mut nodes, 2, 0);
         deliver_packets(&mut nodes);
-        assert!(!nodes[0].has_news());
+        assert!(!nodes[0].has_output());
         nodes[0].forget(NodeId(1));
         deliver_packets(&mut nodes);
         assert_eq!(nodes[0].poll_message().unwrap().from, 2);

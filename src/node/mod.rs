@@ -313,8 +313,8 @@ impl Node {
     }
 
     /// Whether there is an event, or a reply or message for a program in this process.
-    pub fn has_news(&self) -> bool {
-        !self.events.is_empty() || self.clients.has_direct_replies() || self.messaging.has_news()
+    pub fn has_output(&self) -> bool {
+        !self.events.is_empty() || self.clients.has_direct_replies() || self.messaging.has_output()
     }
 
     /// What the ranks asked to have removed.

@@ -36,7 +36,7 @@ pub trait Role: Send + 'static {
     /// When [`Self::advance`] is next needed, if no input comes first.
     fn poll_timeout(&self) -> Option<Time>;
     /// Whether a caller who waits would find something.
-    fn has_news(&self) -> bool;
+    fn has_output(&self) -> bool;
     /// Whether it has no more use for its ports. Left open with nobody polling, they would look like a
     /// stopped process, which is waited for.
     fn is_over(&self) -> bool {
@@ -45,39 +45,48 @@ pub trait Role: Send + 'static {
     /// Ends the job.
     fn fail(&mut self, error: &Error, now: Time);
     /// Links can no longer be accepted.
-    fn cannot_accept(&mut self, error: &Error, now: Time) {
+    fn handle_accept_error(&mut self, error: &Error, now: Time) {
         self.fail(error, now);
     }
     /// One of its own descriptors is ready.
-    fn ready(&mut self, _token: usize, _network: &mut Network, _now: Time) {}
+    fn handle_ready(&mut self, _token: usize, _network: &mut Network, _now: Time) {}
     /// Bytes have arrived on any connection.
-    fn received(&mut self, id: ConnectionId, bytes: &[u8], now: Time) {
+    fn handle_bytes(&mut self, id: ConnectionId, bytes: &[u8], now: Time) {
         self.links().handle_bytes(id, bytes, now);
     }
     /// Any connection is over.
-    fn closed(&mut self, id: ConnectionId, cause: Cause, now: Time) {
+    fn handle_closed(&mut self, id: ConnectionId, cause: Cause, now: Time) {
         self.links().handle_closed(id, cause, now);
     }
 }
 
 /// A role and the current time, which together take the network's events.
-pub struct At<'a, R>(pub &'a mut R, pub Time);
+pub struct RoleReceiver<'a, R> {
+    role: &'a mut R,
+    now: Time,
+}
 
-impl<R: Role> Receiver for At<'_, R> {
+impl<'a, R> RoleReceiver<'a, R> {
+    pub fn new(role: &'a mut R, now: Time) -> Self {
+        Self { role, now }
+    }
+}
+
+impl<R: Role> Receiver for RoleReceiver<'_, R> {
     fn handle_ucx_accepted(&mut self) -> ConnectionId {
-        self.0.links().handle_accepted(Path::Ucx, None, self.1)
+        self.role.links().handle_accepted(Path::Ucx, None, self.now)
     }
 
     fn handle_connected(&mut self, id: ConnectionId) {
-        self.0.links().handle_connected(id, self.1);
+        self.role.links().handle_connected(id, self.now);
     }
 
     fn handle_bytes(&mut self, id: ConnectionId, bytes: &[u8]) {
-        self.0.received(id, bytes, self.1);
+        self.role.handle_bytes(id, bytes, self.now);
     }
 
     fn handle_closed(&mut self, id: ConnectionId, cause: Cause) {
-        self.0.closed(id, cause, self.1);
+        self.role.handle_closed(id, cause, self.now);
     }
 }
 
@@ -137,7 +146,7 @@ impl<R: Role> Engine<R> {
 
     /// Takes in what a poll found.
     pub fn handle_events(&mut self, events: &Events, now: Time) {
-        let receiver = &mut At(&mut self.role, now);
+        let receiver = &mut RoleReceiver::new(&mut self.role, now);
         self.network.sockets.read_deferred(receiver);
         for event in events {
             match event.token() {
@@ -145,9 +154,9 @@ impl<R: Role> Engine<R> {
                 LISTENER => self.accept(now),
                 token if Network::owns(token) => {
                     self.network
-                        .handle_event(event, &mut At(&mut self.role, now));
+                        .handle_event(event, &mut RoleReceiver::new(&mut self.role, now));
                 }
-                Token(token) => self.role.ready(token, &mut self.network, now),
+                Token(token) => self.role.handle_ready(token, &mut self.network, now),
             }
         }
     }
@@ -159,7 +168,9 @@ impl<R: Role> Engine<R> {
         for _ in 0..MAX_ROUNDS {
             self.role.advance(&mut self.network, now);
             self.perform_actions();
-            has_input = self.network.flush(&mut At(&mut self.role, now));
+            has_input = self
+                .network
+                .flush(&mut RoleReceiver::new(&mut self.role, now));
             if !has_input {
                 break;
             }
@@ -200,7 +211,7 @@ impl<R: Role> Engine<R> {
     fn accept(&mut self, now: Time) {
         for index in 0..self.listeners.len() {
             if let Err(error) = self.accept_from(index, now) {
-                self.role.cannot_accept(&error, now);
+                self.role.handle_accept_error(&error, now);
             }
         }
     }
@@ -211,7 +222,9 @@ impl<R: Role> Engine<R> {
             let id = links.handle_accepted(Path::Tcp, Some(from.ip()), now);
             self.network.sockets.add_link(id, socket);
             // A node's hello is usually there already, so it is answered before strangers can crowd it out.
-            self.network.sockets.read(id, &mut At(&mut self.role, now));
+            self.network
+                .sockets
+                .read(id, &mut RoleReceiver::new(&mut self.role, now));
             self.perform_actions();
         }
         Ok(())

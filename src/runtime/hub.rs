@@ -155,7 +155,7 @@ impl Hub {
     /// Waits this long at most for the nodes to finish. The events that remain end with
     /// [`HubEvent::Finished`].
     pub fn finish(&self, timeout: Duration) {
-        let _ = self.driver.wait_out(Some(timeout), |served, _| {
+        let _ = self.driver.wait_ignoring_wakes(Some(timeout), |served, _| {
             Ok(served.hub.is_finished().then_some(()))
         });
         self.with_hub(hub::Hub::finish);
@@ -217,8 +217,8 @@ impl Role for Served {
         self.hub.poll_timeout()
     }
 
-    fn has_news(&self) -> bool {
-        self.hub.has_news()
+    fn has_output(&self) -> bool {
+        self.hub.has_output()
     }
 
     fn is_over(&self) -> bool {
@@ -229,7 +229,7 @@ impl Role for Served {
         self.hub.end(1, &format!("the launcher: {error}"));
     }
 
-    fn cannot_accept(&mut self, error: &Error, _: Time) {
+    fn handle_accept_error(&mut self, error: &Error, _: Time) {
         self.hub.fail_if_used(format!("the launcher: {error}"));
     }
 }

@@ -211,7 +211,7 @@ pub(super) fn leave(driver: &Driver<Server>, limit: Duration) -> Result<bool> {
         server.node.finish(now);
         Ok(())
     })?;
-    let finished = driver.wait_out(Some(limit), |server, _| {
+    let finished = driver.wait_ignoring_wakes(Some(limit), |server, _| {
         Ok((server.node.phase() == Phase::Finished).then_some(()))
     })?;
     Ok(finished.is_some())

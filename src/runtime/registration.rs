@@ -21,7 +21,7 @@ use crate::util::time::Time;
 /// Makes a node, and waits until the hub has told it its namespace.
 pub fn register(config: &Config, contact: &str, index: u32) -> Result<Driver<Server>> {
     let driver = start(config, Contact::parse(contact)?, index, None)?;
-    driver.wait_out(None, |server, _| match server.node.ended() {
+    driver.wait_ignoring_wakes(None, |server, _| match server.node.ended() {
         Some(error) => Err(error.clone()),
         None if server.node.phase() == Phase::Registering => Ok(None),
         None => Ok(Some(())),
@@ -83,7 +83,7 @@ fn start(
     };
     let mut server = Server::new(Node::new(setup, Time::ZERO)?, config);
     if let Some(error) = listen_error {
-        server.cannot_accept(&error, Time::ZERO);
+        server.handle_accept_error(&error, Time::ZERO);
     }
     Driver::new(server, listeners.sockets, config)
 }

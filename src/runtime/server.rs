@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
 
-use super::engine::{At, Role};
+use super::engine::{Role, RoleReceiver};
 use super::ports::{Arrival, Ports, Service};
 use super::rank_processes::RankProcesses;
 use super::{Config, machine, process};
@@ -111,7 +111,9 @@ impl Server {
     ) -> Result<()> {
         // MPICH sends its abort and exits without waiting, so its last words are read first.
         if let Some((connection, _)) = self.pmi.remove(&rank) {
-            network.sockets.read(connection, &mut At(self, now));
+            network
+                .sockets
+                .read(connection, &mut RoleReceiver::new(self, now));
         }
         self.processes.handle_exit(rank);
         self.unstarted.remove(&rank);
@@ -217,28 +219,28 @@ impl Role for Server {
         earliest([self.node.poll_timeout(), self.unclaimed_deadline()])
     }
 
-    fn has_news(&self) -> bool {
-        self.node.has_news()
+    fn has_output(&self) -> bool {
+        self.node.has_output()
     }
 
     fn fail(&mut self, error: &Error, now: Time) {
         self.node.fail(error, now);
     }
 
-    fn cannot_accept(&mut self, error: &Error, now: Time) {
+    fn handle_accept_error(&mut self, error: &Error, now: Time) {
         let host = self.node.info().host_name();
         let text =
             format!("{host} takes no connections, so it dials out or the launcher relays: {error}");
         self.node.warn_if_used("tcp", text, now);
     }
 
-    fn ready(&mut self, token: usize, network: &mut Network, now: Time) {
+    fn handle_ready(&mut self, token: usize, network: &mut Network, now: Time) {
         if let Err(error) = self.accept_clients(token, network, now) {
             self.fail(&error, now);
         }
     }
 
-    fn received(&mut self, id: ConnectionId, bytes: &[u8], now: Time) {
+    fn handle_bytes(&mut self, id: ConnectionId, bytes: &[u8], now: Time) {
         // Only now, so that a step without MPI never pays for a scan of the hardware.
         if !self.has_topology && Node::is_client(id) {
             self.has_topology = true;
@@ -248,7 +250,7 @@ impl Role for Server {
         self.node.handle_bytes(id, bytes, now);
     }
 
-    fn closed(&mut self, id: ConnectionId, cause: Cause, now: Time) {
+    fn handle_closed(&mut self, id: ConnectionId, cause: Cause, now: Time) {
         self.processes.remove_client(id);
         self.node.handle_closed(id, cause, now);
     }

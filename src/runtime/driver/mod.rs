@@ -126,7 +126,7 @@ impl<R: Role> Driver<R> {
     }
 
     /// The same, but a [`Self::wake`] does not end it.
-    pub fn wait_out<T>(
+    pub fn wait_ignoring_wakes<T>(
         &self,
         timeout: Option<Duration>,
         mut find: impl FnMut(&mut R, Time) -> Result<Option<T>>,
@@ -185,7 +185,7 @@ mod tests {
             None
         }
 
-        fn has_news(&self) -> bool {
+        fn has_output(&self) -> bool {
             false
         }
 

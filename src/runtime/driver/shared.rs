@@ -277,7 +277,7 @@ impl<R: Role> Shared<R> {
             outcome
         });
         // What the polling thread waits for may have come about without any descriptor's help.
-        if state.is_polling() && state.engine.role.has_news() {
+        if state.is_polling() && state.engine.role.has_output() {
             self.interrupt_poll();
         }
         outcome
@@ -302,7 +302,7 @@ impl<R: Role> Shared<R> {
     /// Brings the host's descriptor up to date, and wakes the waiters if nobody is polling for them.
     fn notify(&self, state: &mut State<R>) {
         if let Some(host) = self.host_descriptor.get() {
-            let is_pending = state.panic.is_some() || state.engine.role.has_news();
+            let is_pending = state.panic.is_some() || state.engine.role.has_output();
             if is_pending && !state.is_pending_shown {
                 let _ = host.pending.write(1);
             } else if !is_pending && state.is_pending_shown {
