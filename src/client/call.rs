@@ -3,8 +3,7 @@
 //! PMIx, PMI-1, PMI-2 and the C ABI all translate to these, which is how they share one store and
 //! one fence. Values are opaque here; by convention they are PMIx values in the newer encoding.
 
-use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -39,6 +38,8 @@ pub enum Call {
     Get(Get),
     /// Something that the hub answers.
     Ask(Question),
+    /// The rank has undone a connect by other means than [`Operation::Disconnect`].
+    Disconnected,
     /// Raises an event.
     Notify(Notification),
     /// Asks for events with these codes, or with any code if there are none.
@@ -223,7 +224,7 @@ pub struct Spawn {
     pub preset: Vec<(Bytes, Bytes)>,
     /// Whether this is `MPI_Comm_spawn`, whose caller goes on to wait for every new rank to join.
     pub awaits_children: bool,
-    /// Why no launcher can serve it, such as an info key that we lack. The hub tells the user.
+    /// Why no launcher can serve it, such as an info key that we lack. The hub prints it.
     pub refusal: Option<String>,
 }
 
@@ -252,34 +253,6 @@ pub struct Program {
     pub ranks: u32,
 }
 
-impl Program {
-    /// Adds a variable given as `NAME=VALUE`.
-    pub fn set_variable(&mut self, assignment: &[u8]) {
-        if let Some(equals) = assignment.iter().position(|byte| *byte == b'=') {
-            let (name, value) = (&assignment[..equals], &assignment[equals + 1..]);
-            self.environment.push((
-                OsStr::from_bytes(name).into(),
-                OsStr::from_bytes(value).into(),
-            ));
-        }
-    }
-
-    /// Takes the hosts from MPI's `host` info key, such as `n1:2,n2`.
-    pub fn set_hosts(&mut self, list: &[u8]) {
-        let name = |host: &str| {
-            host.split(':')
-                .next()
-                .map(str::trim)
-                .filter(|name| !name.is_empty())
-                .map(String::from)
-        };
-        self.hosts = String::from_utf8_lossy(list)
-            .split(',')
-            .filter_map(name)
-            .collect();
-    }
-}
-
 /// An event for the ranks that subscribed to it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Notification {
@@ -287,9 +260,9 @@ pub struct Notification {
     pub code: i32,
     /// The namespace name and rank that it comes from.
     pub source: (String, Rank),
-    /// Who is to hear it; everybody, if `None`.
+    /// Who receives it; everybody, if `None`.
     pub audience: Option<Participants>,
-    /// Whether ranks that subscribed to any code hear it too.
+    /// Whether ranks that subscribed to any code receive it too.
     pub by_default: bool,
     /// Its attributes.
     pub details: Vec<KeyValue>,

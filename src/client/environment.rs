@@ -3,11 +3,20 @@
 use sha2::{Digest, Sha256};
 
 use super::session::NodeInfo;
+use super::{info_env, launch_name};
 use crate::job::Rank;
 use crate::settings::Settings;
+use crate::util::text::ranges;
 
 /// The PMIx version that we claim. Clients only use it to leave out what an old server lacks.
 const SERVER_VERSION: &str = "5.0.8";
+
+/// Open MPI's switch for fault tolerance, which implies `on_failure=continue`.
+pub const FAULT_TOLERANCE_VARIABLE: &str = "OMPI_MCA_mpi_ft_enable";
+
+/// How Open MPI 4's mpirun says that it has bound a rank, and to which CPUs.
+const BOUND_AT_LAUNCH: &str = "OMPI_MCA_orte_bound_at_launch";
+const APPLIED_BINDING: &str = "OMPI_MCA_orte_base_applied_binding";
 
 /// Whether an inherited variable must be dropped before a rank's own are set: it describes an outer
 /// launcher's job, or holds our secret. The user's `PMIX_MCA_*` settings stay, but for those that
@@ -27,7 +36,7 @@ pub fn is_stale_variable(name: &[u8]) -> bool {
         "MPI_LOCAL",
         "OMPI_MCA_orte_ess_",
     ];
-    const NAMES: [&str; 10] = [
+    const NAMES: &[&str] = &[
         "ROLLCALL_CONTACT",
         "ROLLCALL_RANK",
         "PMIX_MCA_gds",
@@ -37,15 +46,19 @@ pub fn is_stale_variable(name: &[u8]) -> bool {
         "OMPI_MCA_orte_hnp_uri",
         "OMPI_MCA_orte_local_daemon_uri",
         "OMPI_MCA_orte_launch",
-        "OMPI_APP_CTX_NUM_PROCS",
+        BOUND_AT_LAUNCH,
+        APPLIED_BINDING,
     ];
     let has = |prefix: &&str| name.starts_with(prefix.as_bytes());
-    NAMES.iter().any(|stale| name == stale.as_bytes())
+    NAMES
+        .iter()
+        .chain(&info_env::VARIABLES)
+        .any(|stale| name == stale.as_bytes())
         || (PREFIXES.iter().any(has) && !KEPT.iter().any(has))
 }
 
 /// Names and values.
-type Variables = Vec<(&'static str, String)>;
+pub type Variables = Vec<(&'static str, String)>;
 
 /// How a rank's PMI-1 or PMI-2 library reaches its node.
 #[derive(Clone, Copy, Debug)]
@@ -71,7 +84,9 @@ pub fn variables(
         ("PMIX_NAMESPACE", namespace.name.clone()),
         ("PMIX_RANK", rank.to_string()),
         ("PMIX_SERVER_URI41", uri.clone()),
-        ("PMIX_SERVER_URI3", uri),
+        ("PMIX_SERVER_URI3", uri.clone()),
+        // libpmix 2 is not served, but only if it calls can we tell the user so.
+        ("PMIX_SERVER_URI2", uri),
         ("PMIX_SECURITY_MODE", "native".into()),
         ("PMIX_GDS_MODULE", "hash".into()),
         (
@@ -80,7 +95,6 @@ pub fn variables(
         ),
         ("PMIX_HOSTNAME", here.host_name()),
         ("PMIX_VERSION", SERVER_VERSION.into()),
-        ("PMI_RANK", rank.to_string()),
         ("PMI_JOBID", namespace.name.clone()),
         (
             "PMI_SPAWNED",
@@ -97,29 +111,37 @@ pub fn variables(
     match pmi {
         PmiAccess::Descriptor(descriptor) => {
             variables.push(("PMI_FD", descriptor.to_string()));
+            variables.push(("PMI_RANK", rank.to_string()));
             variables.push(("PMI_SIZE", size.clone()));
             variables.push(("OMPI_COMM_WORLD_SIZE", size));
         }
-        // Programs that use no MPI, such as Hugging Face Accelerate, take either size to mean one distributed job.
+        // Programs that use no MPI, such as Hugging Face Accelerate, take either size to mean one
+        // distributed job. The port is the rank's own, so a container may get `PMI_ID` wrong.
         PmiAccess::Port(port) => {
             variables.push(("PMI_PORT", format!("127.0.0.1:{port}")));
             variables.push(("PMI_ID", rank.to_string()));
         }
     }
-    variables.extend(
-        here.machine
-            .directory
-            .clone()
-            .map(|directory| ("PMIX_SERVER_TMPDIR", directory)),
-    );
+    if let Some(directory) = &here.machine.directory {
+        variables.push(("PMIX_SERVER_TMPDIR", directory.clone()));
+    }
+    variables.extend(info_env::variables(here, rank));
     variables
+}
+
+/// What to set for a rank that the launcher binds to these CPUs. Open MPI 4 reports its binding
+/// from these variables, and Open MPI 5 from job data.
+pub fn binding_variables(cpus: &[u32]) -> Variables {
+    vec![
+        (BOUND_AT_LAUNCH, "1".into()),
+        (APPLIED_BINDING, ranges(cpus.iter().copied())),
+    ]
 }
 
 /// What to set unless the user has.
 pub fn default_variables(here: &NodeInfo, settings: &Settings) -> Variables {
     let namespace = &here.namespace;
-    // A spawned namespace is named after the first, an @ and its number.
-    let digest = Sha256::digest(namespace.name.split('@').next().unwrap_or_default());
+    let digest = Sha256::digest(launch_name(&namespace.name));
     let key = format!(
         "{}-{}",
         hex::encode(&digest[..8]),
@@ -148,4 +170,58 @@ pub fn default_variables(here: &NodeInfo, settings: &Settings) -> Variables {
         variables.push(("OMPI_MCA_topo", "^treematch".into()));
     }
     variables
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use super::*;
+    use crate::client::testing::{first_node_of, job};
+    use crate::job::CommandLine;
+
+    /// The variables of the last rank of `-n 1 first : -n 2 /bin/second x "y z"`.
+    fn last_rank(pmi: PmiAccess) -> BTreeMap<&'static str, String> {
+        let mut namespace = job(&[0, 0, 0]);
+        namespace.layout = namespace.layout.with_programs(&[1, 2]).unwrap();
+        let mut here = first_node_of(namespace);
+        let command_line = CommandLine {
+            words: vec!["/bin/second".into(), "x".into(), "y z".into()],
+            directory: "/home".into(),
+        };
+        here.command_lines.insert(1, command_line);
+        variables(&here, Rank(2), (2, 3), 1000, pmi)
+            .into_iter()
+            .collect()
+    }
+
+    #[test]
+    fn a_rank_on_a_port_gets_nothing_that_looks_like_one_distributed_job() {
+        let on_port = last_rank(PmiAccess::Port(2000));
+        let on_descriptor = last_rank(PmiAccess::Descriptor(3));
+        for name in ["PMI_FD", "PMI_RANK", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"] {
+            assert!(
+                !on_port.contains_key(name) && on_descriptor.contains_key(name),
+                "{name}"
+            );
+        }
+        assert_eq!(on_port["PMI_PORT"], "127.0.0.1:2000");
+        assert_eq!(on_port["PMI_ID"], "2");
+    }
+
+    #[test]
+    fn open_mpi_4_is_told_its_command_line_and_the_programs() {
+        let variables = last_rank(PmiAccess::Descriptor(3));
+        let values = info_env::VARIABLES.map(|name| variables[name].as_str());
+        assert_eq!(values, ["second", "x y z", "/home", "2", "1 2", "0 1"]);
+    }
+
+    #[test]
+    fn nothing_that_describes_a_rank_reaches_a_job_that_it_launches() {
+        for pmi in [PmiAccess::Descriptor(3), PmiAccess::Port(2000)] {
+            for (name, _) in last_rank(pmi).into_iter().chain(binding_variables(&[0])) {
+                assert!(is_stale_variable(name.as_bytes()), "{name}");
+            }
+        }
+    }
 }

@@ -4,12 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 use std::sync::Arc;
 
+use bytes::Bytes;
+
 use super::call::{Call, Notification, Reply};
 use crate::error::Result;
 use crate::job::world::{Namespace, World};
 use crate::job::{CommandLine, NodeId, Process, Rank};
 use crate::topology::Topology;
 use crate::util::chunks::Chunks;
+
+/// The tag of a call whose answer a session drops. libpmix numbers its requests from 101.
+pub const UNANSWERED: u32 = 0;
 
 /// The server side of one client's connection. It turns requests into [`Call`]s, and the node's
 /// replies into bytes. After an error, the node closes the connection.
@@ -32,10 +37,21 @@ pub trait Session: Debug + Send {
         0
     }
 
-    /// For each rank whose keys the client's library has cached, the version that it holds.
-    fn cached_versions(&self) -> Vec<(Process, u64)> {
+    /// What the client's library has cached of other ranks' keys.
+    fn cached_copies(&self) -> Vec<CachedCopy> {
         Vec::new()
     }
+}
+
+/// Keys of one rank that a client's library reads again without asking its node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CachedCopy {
+    /// Whose they are.
+    pub owner: Process,
+    /// The owner's version when they were read.
+    pub version: u64,
+    /// The one key that it holds. `None` if it holds them all.
+    pub only_key: Option<Bytes>,
 }
 
 /// What a session works with while it handles one input.

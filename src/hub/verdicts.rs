@@ -18,8 +18,6 @@ use crate::util::time::Time;
 const GRACE: Duration = Duration::from_millis(400);
 /// How long verdicts wait for a wrapper before the user is told why.
 const WRAPPER_NOTICE: Duration = Duration::from_secs(2);
-/// What Open MPI gives as the message of a plain `MPI_Abort`.
-const NO_MESSAGE: &str = "N/A";
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Ruling {
@@ -160,7 +158,7 @@ fn judge_abort(rank: Process, abort: &Abort, evidence: &Evidence<'_>) -> Option<
     let who = evidence.world.describe(rank);
     let what = if abort.is_detached { "" } else { " the job" };
     let mut message = format!("{who} aborted{what} with status {}", abort.status);
-    if !abort.message.is_empty() && abort.message != NO_MESSAGE {
+    if !abort.message.is_empty() {
         message = format!("{message}: {}", abort.message);
     }
     Some(ruling(rank, abort.is_detached, abort.status, message))

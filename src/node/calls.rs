@@ -4,7 +4,7 @@
 use super::clients::{Outcome, Protocol};
 use super::waits::Subject;
 use super::{Node, isolation};
-use crate::client::call::{Answer, Call, Collect, Fence, Reply, RequestId};
+use crate::client::call::{Answer, Call, Collect, Fence, Operation, Reply, RequestId};
 use crate::error::{Error, ErrorKind, Result, invalid};
 use crate::job::{NodeId, Process, Rank};
 use crate::limits;
@@ -139,6 +139,9 @@ impl Node {
                 caller?;
                 self.detach_client(client, true, now)?;
             }
+            Call::Disconnected => self
+                .ranks
+                .record_fence(caller?.rank, &Operation::Disconnect),
             Call::Commit(entries) => self.store.commit(caller?, entries, now)?,
             Call::Fence(fence) => {
                 self.handle_fence(request, caller?, fence, now)?;

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, Mutex};
 
 use crate::client::call::{Call, Notification, Reply, RequestId};
-use crate::client::session::{Context, Effect, NodeInfo, Session};
+use crate::client::session::{CachedCopy, Context, Effect, NodeInfo, Session};
 use crate::error::{Error, Result};
-use crate::job::{Process, Rank};
+use crate::job::Rank;
 use crate::limits;
 use crate::link::{Action, ConnectionId};
 use crate::settings::Settings;
@@ -178,10 +178,10 @@ impl Clients {
         client.is_some_and(|client| client.view.is_some())
     }
 
-    /// See [`Session::cached_versions`].
-    pub fn cached_versions(&self, id: u64) -> Vec<(Process, u64)> {
+    /// See [`Session::cached_copies`].
+    pub fn cached_copies(&self, id: u64) -> Vec<CachedCopy> {
         let session = self.all.get(&id).and_then(|client| client.session.as_ref());
-        session.map_or_else(Vec::new, |session| session.cached_versions())
+        session.map_or_else(Vec::new, |session| session.cached_copies())
     }
 
     pub fn handle_bytes(&mut self, id: u64, bytes: &[u8], here: &NodeInfo) -> Outcome {

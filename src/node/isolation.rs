@@ -58,6 +58,7 @@ pub fn answer(call: &Call) -> Option<Reply> {
         | Call::Subscribe(_)
         | Call::Unsubscribe(_)
         | Call::Abort { .. }
+        | Call::Disconnected
         | Call::Finalize => Some(Ok(Answer::Done)),
     }
 }

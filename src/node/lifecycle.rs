@@ -340,16 +340,20 @@ impl Node {
     /// libpmix answers a get from its own cache, which no server can correct.
     fn warn_of_stale_value(&mut self, client: u64, reader: Process, now: Time) -> Result<()> {
         let program = self.ranks.programs(reader.rank);
-        for (owner, version) in self.clients.cached_versions(client) {
+        for copy in self.clients.cached_copies(client) {
+            let owner = copy.owner;
             let is_local = self.here.world.node_of(owner) == Some(self.here.node);
             // A neighbour that has begun its next program puts the same keys again.
             if owner == reader || (is_local && self.ranks.programs(owner.rank) > program) {
                 continue;
             }
             let world = &self.here.world;
-            let Some(key) = self.store.overwritten_key(owner, version, world)? else {
+            let Some(key) = self.store.overwritten_key(owner, copy.version, world)? else {
                 continue;
             };
+            if copy.only_key.is_some_and(|held| held != key) {
+                continue;
+            }
             let text = format!(
                 "{} ended with an old value of the key {:?} of {}, because its libpmix keeps what it \
                  has read; get a key that changes with PMIX_GET_REFRESH_CACHE",

@@ -219,17 +219,14 @@ impl Node {
         if let Some(node) = self.here.world.node_of(process) {
             self.messaging.forget(node);
         }
-        self.notify(&pmix::death_notice(namespace, process.rank));
+        self.notify(&pmix::death_notification(namespace, process.rank));
     }
 
     fn notify(&mut self, notification: &Notification) {
         let (namespace, rank) = &notification.source;
         let is_ours = *namespace == self.here.namespace.name;
         let source = is_ours.then(|| self.here.namespace.process(*rank));
-        let may_keep = !notification
-            .details
-            .iter()
-            .any(|entry| entry.key == "pmix.evnocache");
+        let may_keep = pmix::may_be_cached(notification);
         for client in self.notifications.publish(notification, source, may_keep) {
             self.clients.notify(client, notification, &self.here);
         }

@@ -5,12 +5,21 @@
 
 use bytes::Bytes;
 
+use super::names::field;
 use crate::error::{Result, invalid};
 use crate::limits;
+use crate::util::chunks::fill;
 
 /// The most that PMI-2's length can say. A spawn with many arguments may come near it.
 const LONGEST: usize = 999_999;
-const LENGTH: usize = 6;
+const LENGTH_DIGITS: usize = 6;
+/// What a field costs in memory beyond its text.
+const FIELD_OVERHEAD: usize = 64;
+/// A PMI-1 spawn is the one message of several lines.
+const SPAWN_START: &[u8] = b"mcmd=";
+const SPAWN_END: &[u8] = b"\nendcmd\n";
+/// PMI-1's fields that come last in their line, and so may hold spaces.
+const LAST_FIELDS: [&str; 3] = [field::VALUE, field::PORT, field::PMI1_ABORT_MESSAGE];
 
 /// Which of the two a message is written in. Its reply is written in the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,7 +46,7 @@ impl Message {
             dialect,
             fields: Vec::new(),
         }
-        .with("cmd", command)
+        .with(field::COMMAND, command)
     }
 
     /// Adds a field.
@@ -70,36 +79,53 @@ impl Message {
             .ok_or_else(|| invalid(format!("{} lacks its {key}", self.command())))
     }
 
+    /// The same, as text.
+    pub fn text(&self, key: &str) -> Option<String> {
+        Some(String::from_utf8_lossy(self.get(key)?).into_owned())
+    }
+
     /// The same, as a number.
     pub fn number(&self, key: &str) -> Option<i64> {
         str::from_utf8(self.get(key)?).ok()?.trim().parse().ok()
+    }
+
+    /// The memory that it holds, roughly.
+    pub fn held_bytes(&self) -> usize {
+        let sizes = self
+            .fields
+            .iter()
+            .map(|(key, value)| key.len() + value.len() + FIELD_OVERHEAD);
+        sizes.sum()
     }
 
     /// Its bytes on the wire.
     pub fn encode(&self) -> Bytes {
         let mut text = Vec::new();
         for (key, value) in &self.fields {
-            text.extend(key.bytes().chain([b'=']));
+            text.extend(key.as_bytes());
+            text.push(b'=');
             for byte in value {
                 match (self.dialect, byte) {
-                    (Dialect::Two, b';') => text.extend(b";;"),
                     (Dialect::One, b'\n') => text.push(b' '),
+                    (Dialect::Two, b';') => text.extend(b";;"),
                     _ => text.push(*byte),
                 }
             }
-            text.push(if self.dialect == Dialect::One {
-                b' '
-            } else {
-                b';'
-            });
+            match self.dialect {
+                Dialect::One => text.push(b' '),
+                Dialect::Two => text.push(b';'),
+            }
         }
         match self.dialect {
-            Dialect::One => [&text[..text.len().saturating_sub(1)], b"\n"]
-                .concat()
-                .into(),
-            Dialect::Two => [format!("{:<LENGTH$}", text.len()).as_bytes(), &text]
-                .concat()
-                .into(),
+            Dialect::One => {
+                text.pop();
+                text.push(b'\n');
+                text.into()
+            }
+            Dialect::Two => {
+                let length = format!("{:<LENGTH_DIGITS$}", text.len());
+                [length.as_bytes(), &text].concat().into()
+            }
         }
     }
 }
@@ -115,75 +141,67 @@ impl Decoder {
     pub fn next(&mut self, bytes: &mut &[u8]) -> Result<Option<Message>> {
         while let Some(first) = self.partial.first().or(bytes.first()).copied() {
             if first == b' ' || first.is_ascii_digit() {
-                return self.next_with_length(bytes);
+                return self.next_pmi2(bytes);
             }
-            let line = bytes.iter().position(|byte| *byte == b'\n');
-            let (taken, rest) = bytes.split_at(line.map_or(bytes.len(), |end| end + 1));
-            limits::check(
-                "bytes in a PMI request",
-                self.partial.len() + taken.len(),
-                LONGEST,
-            )?;
-            self.partial.extend_from_slice(taken);
-            *bytes = rest;
-            if line.is_none() {
+            if !self.take_line(bytes)? {
                 break;
-            } else if first == b'\n' {
+            }
+            if first == b'\n' {
                 self.partial.clear();
-            } else if !self.partial.starts_with(b"mcmd=") || self.partial.ends_with(b"\nendcmd\n") {
-                return Ok(Some(lines(&std::mem::take(&mut self.partial).into())));
+            } else if !self.partial.starts_with(SPAWN_START) || self.partial.ends_with(SPAWN_END) {
+                return Ok(Some(parse_pmi1(std::mem::take(&mut self.partial).into())));
             }
         }
         Ok(None)
     }
 
-    fn next_with_length(&mut self, bytes: &mut &[u8]) -> Result<Option<Message>> {
-        if !crate::util::chunks::fill(&mut self.partial, LENGTH, bytes) {
+    /// The bytes of the message that is not yet whole.
+    pub fn held_bytes(&self) -> usize {
+        self.partial.len()
+    }
+
+    /// Takes `bytes` up to the end of a line. Returns whether they reach that far.
+    fn take_line(&mut self, bytes: &mut &[u8]) -> Result<bool> {
+        let newline = bytes.iter().position(|byte| *byte == b'\n');
+        let (taken, rest) = bytes.split_at(newline.map_or(bytes.len(), |index| index + 1));
+        let length = self.partial.len() + taken.len();
+        limits::check("bytes in a PMI request", length, LONGEST)?;
+        self.partial.extend_from_slice(taken);
+        *bytes = rest;
+        Ok(newline.is_some())
+    }
+
+    fn next_pmi2(&mut self, bytes: &mut &[u8]) -> Result<Option<Message>> {
+        if !fill(&mut self.partial, LENGTH_DIGITS, bytes) {
             return Ok(None);
         }
-        let length = str::from_utf8(&self.partial[..LENGTH])
-            .ok()
-            .and_then(|length| length.trim().parse::<usize>().ok());
-        if !crate::util::chunks::fill(
-            &mut self.partial,
-            LENGTH + length.ok_or_else(|| invalid("it does not speak PMI"))?,
-            bytes,
-        ) {
+        let digits = String::from_utf8_lossy(&self.partial[..LENGTH_DIGITS]);
+        let Ok(length) = digits.trim().parse::<usize>() else {
+            return Err(invalid("it does not speak PMI"));
+        };
+        if !fill(&mut self.partial, LENGTH_DIGITS + length, bytes) {
             return Ok(None);
         }
-        let (mut fields, mut current) = (Vec::new(), Vec::new());
-        let mut text = self.partial.drain(..).skip(LENGTH).peekable();
-        while let Some(byte) = text.next() {
-            match byte {
-                b';' if text.next_if_eq(&b';').is_none() => {
-                    fields.push(field(std::mem::take(&mut current).into()))
-                }
-                _ => current.push(byte),
-            }
-        }
-        Ok(Some(Message {
-            dialect: Dialect::Two,
-            fields,
-        }))
+        let message = parse_pmi2(&self.partial[LENGTH_DIGITS..]);
+        self.partial.clear();
+        Ok(Some(message))
     }
 }
 
-fn lines(text: &Bytes) -> Message {
-    let mut rest = text.slice(..text.len() - 1);
-    let is_spawn = rest.starts_with(b"mcmd=");
+fn parse_pmi1(mut text: Bytes) -> Message {
+    let is_spawn = text.starts_with(SPAWN_START);
     let mut fields = Vec::new();
-    while !rest.is_empty() {
-        // These come last, and may hold spaces.
-        let is_last = ["value=", "port=", "message="]
-            .iter()
-            .any(|key| rest.starts_with(key.as_bytes()));
-        let separator = if is_spawn || is_last { b'\n' } else { b' ' };
-        let end = rest
-            .iter()
-            .position(|byte| *byte == separator)
-            .unwrap_or(rest.len());
-        fields.extend((end > 0).then(|| field(rest.slice(..end))));
-        rest = rest.slice((end + 1).min(rest.len())..);
+    while !text.is_empty() {
+        let is_last = LAST_FIELDS.iter().any(|key| {
+            let after_key = text.strip_prefix(key.as_bytes());
+            after_key.is_some_and(|rest| rest.starts_with(b"="))
+        });
+        let may_hold_spaces = is_spawn || is_last;
+        let is_end = |byte: &u8| *byte == b'\n' || (*byte == b' ' && !may_hold_spaces);
+        let field = take_until(&mut text, is_end);
+        if !field.is_empty() {
+            fields.push(parse_field(field));
+        }
     }
     Message {
         dialect: Dialect::One,
@@ -191,15 +209,35 @@ fn lines(text: &Bytes) -> Message {
     }
 }
 
-fn field(text: Bytes) -> (String, Bytes) {
-    let equals = text
-        .iter()
-        .position(|byte| *byte == b'=')
-        .unwrap_or(text.len());
-    (
-        String::from_utf8_lossy(&text[..equals]).into_owned(),
-        text.slice((equals + 1).min(text.len())..),
-    )
+/// A semicolon ends a field, and two of them stand for one within it.
+fn parse_pmi2(text: &[u8]) -> Message {
+    let mut fields = Vec::new();
+    let mut field = Vec::new();
+    let mut bytes = text.iter().copied().peekable();
+    while let Some(byte) = bytes.next() {
+        if byte == b';' && bytes.next_if_eq(&b';').is_none() {
+            fields.push(parse_field(std::mem::take(&mut field).into()));
+        } else {
+            field.push(byte);
+        }
+    }
+    Message {
+        dialect: Dialect::Two,
+        fields,
+    }
+}
+
+fn parse_field(mut text: Bytes) -> (String, Bytes) {
+    let key = take_until(&mut text, |byte| *byte == b'=');
+    (String::from_utf8_lossy(&key).into_owned(), text)
+}
+
+/// Takes all before the first separator off the front of `text`, and drops the separator.
+fn take_until(text: &mut Bytes, is_separator: impl Fn(&u8) -> bool) -> Bytes {
+    match text.iter().position(is_separator) {
+        Some(index) => text.split_to(index + 1).slice(..index),
+        None => std::mem::take(text),
+    }
 }
 
 #[cfg(test)]

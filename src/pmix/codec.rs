@@ -5,9 +5,14 @@
 
 use bytes::{Buf, Bytes};
 
+use super::constants::data_type;
 use crate::error::{Error, Result, invalid};
 use crate::job::Rank;
+use crate::limits;
 use crate::util::chunks::{Chunks, ChunksBuilder, total_length};
+
+/// A process as the wire names it: a namespace, or a group, and a rank in it.
+pub type ProcessName = (String, Rank);
 
 /// How a client writes integers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -57,15 +62,15 @@ impl Integer {
         ..Self::U64
     };
     pub const SIZE: Self = Self {
-        tag: Some(15),
+        tag: Some(data_type::UINT64),
         ..Self::U64
     };
     pub const INT: Self = Self {
-        tag: Some(9),
+        tag: Some(data_type::INT32),
         ..Self::I32
     };
     pub const UNSIGNED: Self = Self {
-        tag: Some(14),
+        tag: Some(data_type::UINT32),
         ..Self::U32
     };
     pub const PID: Self = Self {
@@ -101,6 +106,7 @@ impl Reader {
         self.rest.try_get_u8().map_err(|_| cut_short())
     }
 
+    /// The next `length` bytes, as they are.
     pub fn raw(&mut self, length: usize) -> Result<Bytes> {
         if length <= self.rest.len() {
             Ok(self.rest.split_to(length))
@@ -126,6 +132,7 @@ impl Reader {
             };
             return value.map_err(|_| cut_short());
         }
+        // A varint has seven bits in each byte, lowest first. The top bit says that more follow.
         let mut value = 0u64;
         for shift in (0..64).step_by(7).take(9) {
             let byte = self.byte()?;
@@ -135,6 +142,7 @@ impl Reader {
                 break;
             }
         }
+        // Signed values are zigzag-encoded: 0, -1, 1, -2 and so on.
         Ok(if kind.signed {
             (value >> 1) as i64 ^ -((value & 1) as i64)
         } else {
@@ -174,15 +182,16 @@ impl Reader {
         Ok(self.integer(Integer::I32)? as i32)
     }
 
-    /// A namespace's name and a rank.
-    pub fn process(&mut self) -> Result<(String, Rank)> {
-        Ok((
-            String::from_utf8_lossy(&self.string()?).into_owned(),
-            self.rank()?,
-        ))
+    /// A string that is a name or a message.
+    pub fn text(&mut self) -> Result<String> {
+        Ok(String::from_utf8_lossy(&self.string()?).into_owned())
     }
 
-    /// Passes the count of an item of one element.
+    pub fn process(&mut self) -> Result<ProcessName> {
+        Ok((self.text()?, self.rank()?))
+    }
+
+    /// Skips the count of an item of one element.
     pub fn item(&mut self) -> Result<&mut Self> {
         if self.integer(Integer::I32)? == 1 {
             Ok(self)
@@ -197,8 +206,18 @@ impl Reader {
         count: usize,
         mut element: impl FnMut(&mut Self) -> Result<T>,
     ) -> Result<Vec<T>> {
-        crate::limits::check("elements in a list", count, crate::limits::LIST)?;
+        limits::check("elements in a list", count, limits::LIST)?;
         (0..count).map(|_| element(self)).collect()
+    }
+
+    /// A count of this kind, then that many elements.
+    pub fn counted<T>(
+        &mut self,
+        kind: Integer,
+        element: impl FnMut(&mut Self) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let count = self.count(kind)?;
+        self.repeat(count, element)
     }
 
     /// A size as one item and, unless it is zero, that many elements as another.
@@ -237,8 +256,10 @@ impl Writer {
 
     /// The same in one piece.
     pub fn into_bytes(self) -> Bytes {
-        <[_; 1]>::try_from(self.finish())
-            .map_or_else(|chunks| chunks.concat().into(), |[whole]| whole)
+        match <[Bytes; 1]>::try_from(self.finish()) {
+            Ok([whole]) => whole,
+            Err(chunks) => chunks.concat().into(),
+        }
     }
 
     pub fn byte(&mut self, byte: u8) -> &mut Self {
@@ -250,6 +271,7 @@ impl Writer {
         self
     }
 
+    /// Like [`Self::copy`], but large bytes are shared.
     pub fn raw(&mut self, bytes: &Bytes) -> &mut Self {
         self.bytes.push(bytes);
         self
@@ -309,9 +331,11 @@ impl Writer {
         let mut inner = Self::new(self.encoding);
         body(&mut inner);
         let inner = inner.finish();
-        inner
-            .iter()
-            .fold(self.size(total_length(&inner)), Self::raw)
+        self.size(total_length(&inner));
+        for chunk in &inner {
+            self.raw(chunk);
+        }
+        self
     }
 
     /// The counterpart of [`Reader::list`].
@@ -320,23 +344,32 @@ impl Writer {
         if !elements.is_empty() {
             self.integer(Integer::I32, elements.len() as i64);
         }
-        elements.iter().for_each(|each| element(self, each));
+        for each in elements {
+            element(self, each);
+        }
         self
+    }
+
+    pub fn processes(&mut self, processes: &[ProcessName]) -> &mut Self {
+        self.list(processes, |writer, (name, rank)| {
+            writer.process(name, *rank);
+        })
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::pmix::constants::{Command, rank};
 
     #[test]
     fn the_start_of_a_real_fence_is_read() {
         let wire = b"\x02\x03\x02\x01\x02\x06ab\x00\xfe\xff\xff\xff\x0f";
         let mut reader = Reader::new(Bytes::from_static(wire), Encoding::V41);
-        assert_eq!(reader.item().unwrap().byte(), Ok(3));
+        assert_eq!(reader.item().unwrap().byte(), Ok(Command::Fence as u8));
         assert_eq!(
             reader.list(Reader::process),
-            Ok(vec![("ab".into(), Rank(u32::MAX - 1))])
+            Ok(vec![("ab".into(), rank::WILDCARD)])
         );
     }
 
@@ -353,7 +386,12 @@ mod tests {
         fn integers_come_back(value: i64, shift in 0..64u32) {
             let value = value >> shift;
             for encoding in [Encoding::V3, Encoding::V41] {
-                for (kind, value) in [(Integer::I64, value), (Integer::SIZE, value), (Integer::INT, value as i32 as i64), (Integer::PID, value as u32 as i64)] {
+                for (kind, value) in [
+                    (Integer::I64, value),
+                    (Integer::SIZE, value),
+                    (Integer::INT, value as i32 as i64),
+                    (Integer::PID, value as u32 as i64),
+                ] {
                     let mut writer = Writer::new(encoding);
                     writer.integer(kind, value);
                     assert_eq!(Reader::new(writer.into_bytes(), encoding).integer(kind), Ok(value));

@@ -10,6 +10,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::layer::SubscriberExt;
 
+use crate::client::environment::FAULT_TOLERANCE_VARIABLE;
 use crate::error::{Result, invalid};
 use crate::job::CommandLine;
 use crate::settings::{JOB_WIDE, SETTINGS, Setting, Settings, switch};
@@ -17,8 +18,6 @@ use crate::util::text::one_line;
 
 type Sink = Arc<dyn Fn(Level, &str) + Send + Sync>;
 
-/// Open MPI's switch for fault tolerance, which implies `on_failure=continue`.
-const FAULT_TOLERANCE_VARIABLE: &str = "OMPI_MCA_mpi_ft_enable";
 /// Other programs' variables, and the settings that they are the defaults of.
 const FOREIGN_VARIABLES: [(&str, &str); 3] = [
     ("UCX_TLS", "ucx_tls"),

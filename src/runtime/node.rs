@@ -35,6 +35,14 @@ pub struct RankEnvironment {
     pub descriptor: RawFd,
 }
 
+impl RankEnvironment {
+    /// Tells the rank's MPI library that the launcher binds it to these CPUs.
+    pub fn set_binding(&mut self, cpus: &[u32]) {
+        self.variables
+            .extend(c_strings(environment::binding_variables(cpus)));
+    }
+}
+
 /// Serves the ranks of one namespace on one machine.
 ///
 /// Any thread may call it at any time.

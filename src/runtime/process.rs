@@ -10,12 +10,15 @@ pub use crate::transport::system::{catch_panic, spawn as spawn_thread};
 /// The CPUs that a process may run on, ascending. 0 is this thread.
 pub fn affinity(pid: i32) -> Option<Vec<u32>> {
     let set = sched_getaffinity(Pid::from_raw(pid)).ok()?;
-    Some(
-        (0..CpuSet::count())
-            .filter(|cpu| set.is_set(*cpu) == Ok(true))
-            .map(|cpu| cpu as u32)
-            .collect(),
-    )
+    Some(cpu_numbers(&set))
+}
+
+/// The CPUs in a set, ascending.
+pub fn cpu_numbers(set: &CpuSet) -> Vec<u32> {
+    (0..CpuSet::count())
+        .filter(|cpu| set.is_set(*cpu) == Ok(true))
+        .map(|cpu| cpu as u32)
+        .collect()
 }
 
 /// A live process of this machine, as `/proc` shows it.

@@ -13,6 +13,9 @@ compiler.mpich5 = MPICH_CC=$(CC) $(clients)/mpich5/bin/mpicc -Wl,-rpath,$(client
 # conda-forge's libpmix comes without headers. The ABI is the standard's, so Debian's serve.
 newer_pmix = $(shell pkg-config --cflags pmix) $(clients)/$1/lib/libpmix.so.2 -Wl,-rpath,$(clients)/$1/lib
 libraries.pmix = $(shell pkg-config --cflags --libs pmix)
+# libpmix 3 is only to be had inside Open MPI 4, whose plugin exports it.
+pmix3 = $(clients)/openmpi4-pmix3/lib
+libraries.pmix3 = $(shell pkg-config --cflags pmix) $(pmix3)/openmpi/mca_pmix_pmix3x.so -Wl,-rpath,$(pmix3):$(pmix3)/openmpi
 libraries.pmix5 = $(call newer_pmix,openmpi5)
 libraries.pmix6 = $(call newer_pmix,pmix6)
 libraries.pmi = -lpmi2

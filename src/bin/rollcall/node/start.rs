@@ -88,6 +88,9 @@ impl PendingRanks {
         };
         let mut own = node.environment(rank.0)?.clone();
         variables::add_defaults(&mut own, spec)?;
+        if let Some(cpus) = &cpus {
+            own.set_binding(&rollcall::process::cpu_numbers(cpus));
+        }
         let process = RankCommand {
             environment: executable.environment(&own)?,
             executable,

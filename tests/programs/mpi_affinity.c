@@ -1,0 +1,16 @@
+/* Open MPI's OMPI_Affinity_str names the CPU that the launcher has bound each rank to.
+ * Run: mpi_affinity SIZE */
+#include "mpi_test.h"
+#include <dlfcn.h>
+#include <mpi-ext.h>
+
+int main(int argc, char **argv) {
+    start(argc, argv, 1);
+    /* Under any launcher, Open MPI 5 gives empty strings until something has made it load the topology. */
+    int (*load_topology)(void) = dlsym(RTLD_DEFAULT, "opal_hwloc_base_get_topology");
+    REQUIRE(load_topology && !load_topology(), "no topology");
+    char at_launch[OMPI_AFFINITY_STRING_MAX], current[OMPI_AFFINITY_STRING_MAX], all[OMPI_AFFINITY_STRING_MAX];
+    OMPI_Affinity_str(OMPI_AFFINITY_RSRC_STRING_FMT, at_launch, current, all);
+    REQUIRE(strstr(current, "core") && equal(at_launch, current), "bound at launch: %s; now: %s", at_launch, current);
+    return finish("affinity");
+}
