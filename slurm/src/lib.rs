@@ -2,26 +2,26 @@
 //!
 //! | Module | Its job |
 //! |---|---|
-//! | `host` | Slurm's functions, records and releases; nearly all of the `unsafe` code |
+//! | `api` | Slurm's functions, records, releases and log; nearly all of the `unsafe` code |
 //! | `settings` | the configuration of a step |
-//! | `ticket` | what srun tells the nodes |
 //! | `srun` | the hub, and the steps that it spawns |
-//! | `stepd` | the node, and its ranks |
+//! | `stepd` | the node, and the processes of its tasks |
+//!
+//! What needs none of Slurm's symbols is in `rollcall::launch`, such as the ticket that srun sends to the nodes.
 
-mod host;
+mod api;
 mod settings;
 mod srun;
 mod stepd;
-mod ticket;
 
 use std::ffi::{c_char, c_int, c_void};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::null_mut;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Once};
 
-use host::{Environment, Host, Program};
-use rollcall::{ErrorKind, Result};
+use api::{Environment, Role, Slurm, Task};
+use rollcall::Result;
+use rollcall::process::catch_panic;
 
 std::arch::global_asm!(include_str!(concat!(env!("OUT_DIR"), "/hidden.s")));
 
@@ -48,8 +48,8 @@ pub static plugin_version: AtomicU32 = AtomicU32::new(0);
 #[unsafe(link_section = ".init_array")]
 static ON_LOAD: extern "C" fn() = {
     extern "C" fn adopt_version() {
-        guarded(|host| {
-            plugin_version.store(host.release.version, Ordering::Relaxed);
+        guarded(|slurm| {
+            plugin_version.store(slurm.release.version, Ordering::Relaxed);
             Ok(())
         });
     }
@@ -57,25 +57,25 @@ static ON_LOAD: extern "C" fn() = {
 };
 
 /// Runs a hook. A failure or a panic goes to Slurm's log, and no further.
-fn guarded<T>(hook: impl FnOnce(&'static Host) -> Result<T>) -> Option<T> {
-    let outcome = catch_unwind(AssertUnwindSafe(|| hook(Host::get()?)));
-    let outcome = outcome
-        .unwrap_or_else(|_| Err(ErrorKind::Internal.because("internal error in the Slurm plugin")));
-    outcome
-        .inspect_err(|error| host::log_error(&error.message))
-        .ok()
+fn guarded<T>(hook: impl FnOnce(&'static Slurm) -> Result<T>) -> Option<T> {
+    match catch_panic(|| hook(Slurm::get()?)) {
+        Ok(value) => Some(value),
+        Err(error) => {
+            api::log_error(&error.message);
+            None
+        }
+    }
 }
 
 /// Called by every program that loads us, once for each name that we are installed under.
 #[unsafe(no_mangle)]
 pub extern "C" fn init() -> c_int {
-    static PREPARED: Once = Once::new();
-    guarded(|host| {
-        if host.program == Program::Slurmd {
-            // Fills the cache, so that no step has to scan the hardware.
-            PREPARED.call_once(|| drop(rollcall::machine::topology()));
+    guarded(|slurm| {
+        if slurm.role == Role::Slurmd {
+            // Steps then need not scan the hardware, and a restart notices a driver that loaded late.
+            rollcall::machine::refresh_topology();
             // An admin learns of a bad mpi.conf now, not from the first job.
-            settings::for_step(host, &settings::site(host)?, None, |_| None)?;
+            settings::check_site(slurm)?;
         }
         Ok(())
     });
@@ -85,7 +85,7 @@ pub extern "C" fn init() -> c_int {
 /// Called in slurmstepd when its tasks have ended, and in the other daemons as they stop.
 #[unsafe(no_mangle)]
 pub extern "C" fn fini() {
-    guarded(stepd::finish);
+    guarded(|_| stepd::finish());
 }
 
 /// Starts the hub, once for all components of a step.
@@ -97,11 +97,12 @@ pub unsafe extern "C" fn mpi_p_client_prelaunch(
     step: *const c_void,
     variables: *mut *mut *mut c_char,
 ) -> *mut c_void {
-    let started = guarded(|host| {
-        // SAFETY: Slurm passes its step information and an environment array.
-        let (component, mut environment) =
-            unsafe { (host.component(step)?, Environment::new(host, variables)) };
-        srun::start(host, component, &mut environment)
+    let started = guarded(|slurm| {
+        // SAFETY: Slurm passes its step information.
+        let component = unsafe { slurm.component(step) }?;
+        // SAFETY: Slurm passes an environment array.
+        let mut environment = unsafe { Environment::new(slurm, variables) };
+        srun::start(slurm, component, &mut environment)
     });
     started.map_or(null_mut(), |step| Arc::into_raw(step).cast_mut().cast())
 }
@@ -129,15 +130,12 @@ pub unsafe extern "C" fn mpi_p_slurmstepd_prefork(
     record: *const c_void,
     variables: *mut *mut *mut c_char,
 ) -> c_int {
-    let started = guarded(|host| {
-        // SAFETY: Slurm passes its step record and an environment array.
-        let (id, mut environment) = unsafe {
-            (
-                host.step_of_record(record),
-                Environment::new(host, variables),
-            )
-        };
-        stepd::start(host, id, &mut environment);
+    let started = guarded(|slurm| {
+        // SAFETY: Slurm passes its step record.
+        let id = unsafe { slurm.step_of_record(record) };
+        // SAFETY: Slurm passes an environment array.
+        let mut environment = unsafe { Environment::new(slurm, variables) };
+        stepd::start(slurm, id, &mut environment)?;
         Ok(0)
     });
     started.unwrap_or(FAILURE)
@@ -152,11 +150,13 @@ pub unsafe extern "C" fn mpi_p_slurmstepd_task(
     task: *const c_void,
     variables: *mut *mut *mut c_char,
 ) -> c_int {
-    let prepared = guarded(|host| {
-        // SAFETY: Slurm passes its task information and an environment array.
-        let (task, mut environment) =
-            unsafe { (host::task(task), Environment::new(host, variables)) };
-        stepd::prepare_task(task, &mut environment).map(|()| 0)
+    let prepared = guarded(|slurm| {
+        // SAFETY: Slurm passes its task information.
+        let task = unsafe { Task::read(task) };
+        // SAFETY: Slurm passes an environment array.
+        let mut environment = unsafe { Environment::new(slurm, variables) };
+        stepd::prepare_task(task, &mut environment)?;
+        Ok(0)
     });
     prepared.unwrap_or(FAILURE)
 }

@@ -1,48 +1,48 @@
-//! The configuration of a step, from `slurm.conf`, `mpi.conf` and the job's variables.
+//! The configuration of a step: the shared settings, and what holds only inside Slurm's programs.
 
-use std::ffi::CStr;
+use std::fs::File;
+use std::sync::Arc;
 
-use rollcall::launch::mpi_conf::Site;
+use rollcall::launch::mpi_conf::{Site, SlurmConf, configure_step};
 use rollcall::{Config, Result};
 
-use crate::host::{self, Host, Program};
+use crate::api::{Role, Slurm, StepLog};
 
 /// Reads `mpi.conf`.
-pub fn site(host: &Host) -> Result<Site> {
-    // Where only the daemons may read the file, srun does without.
-    let readable = |path: &std::path::PathBuf| {
-        host.program != Program::Srun || std::fs::File::open(path).is_ok()
+pub fn read_site(slurm: &Slurm) -> Result<Site> {
+    let Some(path) = slurm.mpi_conf() else {
+        return Ok(Site::default());
     };
-    host.mpi_conf()
-        .filter(readable)
-        .map_or_else(|| Ok(Site::default()), |path| Site::read(&path))
+    // Where only the daemons may read the file, srun does without, as on a configless cluster.
+    if slurm.role == Role::Srun && File::open(&path).is_err() {
+        return Ok(Site::default());
+    }
+    Site::read(&path)
 }
 
-/// The settings of the hub, or of the named node. `job` looks up the user's variables.
+/// Fails if `mpi.conf` is bad.
+pub fn check_site(slurm: &Slurm) -> Result<()> {
+    read_site(slurm)?.configure(&mut Config::new(), |_| None)
+}
+
+/// The settings of a hub or a node. `job` looks up the user's variables, and `log` is where a daemon
+/// writes what the site asked it to log.
 pub fn for_step(
-    host: &Host,
+    slurm: &Slurm,
+    slurm_conf: &SlurmConf,
     site: &Site,
-    node: Option<&CStr>,
     job: impl Fn(&str) -> Option<String>,
+    log: Arc<StepLog>,
 ) -> Result<Config> {
+    let job_wants_log = job("ROLLCALL_LOG").is_some_and(|filter| !filter.trim().is_empty());
     let mut config = Config::new();
-    if let Some(ports) = host.srun_ports() {
-        config.set_from(
-            "SrunPortRange",
-            "ports",
-            &format!("{}-{}", ports.start().max(&1024), ports.end()),
-        )?;
-    }
-    if let Some(directory) = node.and_then(|node| host.tmp_fs(node)) {
-        config.set_from("TmpFS", "tmpdir", &directory.to_string_lossy())?;
-    }
-    site.configure(&mut config, job)?;
+    configure_step(&mut config, slurm_conf, site, job)?;
+    config.rely_on_scheduler();
     // A thread of ours always waits for events, so the library needs none of its own.
     config.set("thread", "no")?;
-    if host.program != Program::Srun {
-        // A daemon writes no file on a user's word.
-        config.set("trace", "")?;
-        config.set_log(|_, line| host::log_info(line));
+    // The default is standard error, which in slurmstepd is that of the step.
+    if slurm.role != Role::Srun && !job_wants_log {
+        config.set_log(move |_, line| log.write(line));
     }
     Ok(config)
 }

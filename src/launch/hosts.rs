@@ -212,7 +212,7 @@ pub fn select(named: &[HostSlots], known: &[HostSlots], source: &str) -> Result<
 }
 
 /// A name without its domain. An address stays whole.
-pub(super) fn short_name(host: &str) -> &str {
+pub fn short_name(host: &str) -> &str {
     match host.split_once('.') {
         Some((short, _domain)) if host.parse::<IpAddr>().is_err() => short,
         _ => host,

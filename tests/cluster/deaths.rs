@@ -3,39 +3,53 @@
 use nix::sys::signal::{Signal, kill};
 
 use crate::busy::Busy;
-use crate::launch::{across, first_in_rank, launchers, new_cluster, run, simulated, srun, wireup};
-use crate::support::{Cluster, await_that};
+use crate::launch::{ALLOW_UCX, across, first_in_rank, new_cluster, simulated, srun, wireup};
+use crate::support::{Cluster, Kernel, await_that};
+
+const TCP: &str = "ROLLCALL_TRANSPORT=tcp";
+const UCX: &str = "ROLLCALL_TRANSPORT=ucx ROLLCALL_UCX_TLS=tcp";
 
 cases! {
-    [a_rank_that_never_joins, a_rank_that_crashes, a_daemon_that_dies, a_node_that_stays_unreachable] for
-    tcp = "ROLLCALL_TRANSPORT=tcp",
-    ucx = "ROLLCALL_TRANSPORT=ucx ROLLCALL_UCX_TLS=tcp",
+    [a_rank_that_never_joins, a_rank_that_crashes] for
+    tcp = (TCP, Kernel::Running),
+    ucx = (UCX, Kernel::Running),
+    before_6_15 = (TCP, Kernel::Before6_15),
+    before_5_3 = (TCP, Kernel::Before5_3),
 }
 
-fn a_rank_that_never_joins(preference: &str) {
-    for status in [0, 1] {
-        let program = format!(
-            "{} {}",
-            first_in_rank(5, &format!("exit {status}")),
-            wireup()
-        );
-        let [srun, simulated] = launchers(4, 2);
-        run(&format!("{preference} {srun} {program}"))
-            .fails()
-            .says(&["rank 5 on n3", "before it joined"]);
-        run(&format!("{preference} {simulated} {program}"))
-            .fails()
-            .says(&["rank 5 "]);
+cases! { [a_daemon_that_dies, a_node_that_stays_unreachable] for over_tcp = TCP, over_ucx = UCX }
+
+/// A cluster on that kernel, and both launchers, each with the words by which it names rank 5.
+fn on_kernel(preference: &str, kernel: Kernel) -> (Cluster, [(String, &'static str); 2]) {
+    let wrapper = kernel.wrapper();
+    let cluster = Cluster::slurm(4, [ALLOW_UCX, ["--wrap-slurmd", &wrapper]].as_flattened());
+    let launchers = [(srun(4, 2), "rank 5 on n3"), (simulated(4, 2), "rank 5 ")]
+        .map(|(launcher, culprit)| (format!("{preference} {wrapper} {launcher}"), culprit));
+    (cluster, launchers)
+}
+
+fn a_rank_that_never_joins((preference, kernel): (&str, Kernel)) {
+    let (cluster, launchers) = on_kernel(preference, kernel);
+    for (launcher, culprit) in launchers {
+        // A job that was cut short has failed, even if the culprit thinks otherwise.
+        for (own_status, job_status, note) in [(0, 1, "exited"), (9, 9, "status was 9")] {
+            let exit = first_in_rank(5, &format!("exit {own_status}"));
+            cluster
+                .run(&format!("{launcher} {exit} {}", wireup()))
+                .exits(job_status)
+                .says(&[culprit, note, "before it joined"]);
+        }
     }
 }
 
-fn a_rank_that_crashes(preference: &str) {
-    let cluster = new_cluster();
-    for (launcher, culprit) in [(srun(4, 2), "rank 5 on n3"), (simulated(4, 2), "rank 5 ")] {
-        let busy = Busy::under(&cluster, &format!("{preference} {launcher}"));
+fn a_rank_that_crashes((preference, kernel): (&str, Kernel)) {
+    let (cluster, launchers) = on_kernel(preference, kernel);
+    for (launcher, culprit) in launchers {
+        // Not SIGKILL, of which the other ranks die.
+        let busy = Busy::under(&cluster, &launcher);
         let ranks: Vec<_> = (0..8).map(|rank| busy.rank(rank)).collect();
-        kill(ranks[5], Signal::SIGKILL).unwrap();
-        busy.job.wait().fails().says(&[culprit]);
+        kill(ranks[5], Signal::SIGSEGV).unwrap();
+        busy.job.wait().exits(139).says(&[culprit, "signal 11"]);
         await_that("no rank is left", || {
             ranks.iter().all(|rank| kill(*rank, None).is_err())
         });
@@ -48,7 +62,7 @@ fn a_daemon_that_dies(preference: &str) {
         let busy = Busy::under(&cluster, &format!("{preference} {launcher}"));
         kill(busy.daemon(5), Signal::SIGKILL).unwrap();
         let outcome = busy.job.wait();
-        outcome.fails().require(
+        outcome.exits(1).require(
             outcome
                 .messages()
                 .first()
@@ -65,9 +79,9 @@ fn a_node_that_stays_unreachable(preference: &str) {
     busy.job.await_that("n3 is given up", |outcome| {
         outcome.stderr.contains("ROLLCALL_TIMEOUT")
     });
-    // Slurm keeps srun until it has heard from the node.
+    // Slurm keeps srun until it has an answer from the node.
     cluster.reconnect();
-    busy.job.wait().fails().says(&["n3", "ROLLCALL_TIMEOUT"]);
+    busy.job.wait().exits(1).says(&["n3", "ROLLCALL_TIMEOUT"]);
 }
 
 #[test]
@@ -81,7 +95,7 @@ fn a_host_that_stays_unreachable_under_rollcall_run() {
         ),
     );
     cluster.disconnect("n3");
-    busy.job.wait().fails().says(&["n3", "ROLLCALL_TIMEOUT"]);
+    busy.job.wait().exits(1).says(&["n3", "ROLLCALL_TIMEOUT"]);
 }
 
 #[test]

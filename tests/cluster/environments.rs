@@ -100,16 +100,3 @@ fn a_step_inside_a_step() {
     ))
     .passes();
 }
-
-#[test]
-fn what_enroots_hook_looks_for() {
-    let folder = "$(dirname $SLURM_CONF)/spool/$SLURMD_NODENAME/pmix.$SLURM_JOB_ID.$SLURM_STEP_ID";
-    let outcome = run(&format!(
-        "{AS_NOBODY} {} sh -c 'test -d {folder} && echo $SLURM_MPI_TYPE'",
-        srun(2, 1)
-    ));
-    outcome.exits(0).require(
-        outcome.stdout == "pmix_rollcall\npmix_rollcall\n",
-        "the folder and the type",
-    );
-}

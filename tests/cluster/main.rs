@@ -31,7 +31,7 @@ mod mpi;
 #[cfg(feature = "newer-slurm")]
 mod newer_slurm;
 mod paths;
-mod patience;
+mod pauses;
 mod pmi;
 mod pmix;
 mod slurm;

@@ -6,11 +6,12 @@ use std::process::Command;
 use std::sync::LazyLock;
 
 use crate::launch::{ALLOW_UCX, AS_NOBODY, SRUN, command, first_in_rank, srun, wireup};
-use crate::support::{Cluster, Outcome, Stack, script};
+use crate::slurm::endings::check_statuses;
+use crate::support::{Cluster, Kernel, Outcome, Stack, preload, script};
 
-#[track_caller]
-fn run(line: &str) -> Outcome {
-    static CLUSTER: LazyLock<Cluster> = LazyLock::new(|| {
+/// Four nodes of that release, with further options of `scripts/cluster`.
+fn new_cluster(options: &[&str]) -> Cluster {
+    static ROOT: LazyLock<String> = LazyLock::new(|| {
         let release = std::env::var("DEBIAN_RELEASE").unwrap_or("trixie".into());
         let made = Command::new(script("debian-root"))
             .arg(release)
@@ -21,16 +22,25 @@ fn run(line: &str) -> Outcome {
             "{}",
             String::from_utf8_lossy(&made.stderr)
         );
-        Cluster::slurm(
-            4,
-            &[
-                ALLOW_UCX,
-                ["--root", str::from_utf8(&made.stdout).unwrap().trim()],
-            ]
-            .concat(),
-        )
+        str::from_utf8(&made.stdout).unwrap().trim().into()
     });
+    Cluster::slurm(4, &[&ALLOW_UCX, &["--root", &ROOT], options].concat())
+}
+
+#[track_caller]
+fn run(line: &str) -> Outcome {
+    static CLUSTER: LazyLock<Cluster> = LazyLock::new(|| new_cluster(&[]));
     CLUSTER.run(line)
+}
+
+#[test]
+fn statuses_are_known_when_slurm_reaps_first() {
+    let wrapper = format!(
+        "{} {}",
+        Kernel::Before6_15.wrapper(),
+        preload("late_waitid")
+    );
+    check_statuses(&new_cluster(&["--wrap-slurmd", &wrapper]));
 }
 
 #[test]
@@ -98,7 +108,7 @@ fn a_rank_that_never_joins_is_named() {
         first_in_rank(5, "exit"),
         wireup()
     ))
-    .fails()
+    .exits(1)
     .says(&["rank 5 on n3"]);
 }
 

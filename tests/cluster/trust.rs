@@ -86,7 +86,7 @@ fn root_writes_nowhere_that_the_user_could_not() {
             srun(2, 1),
             wireup()
         ));
-        outcome.require(
+        outcome.passes().require(
             outcome.stdout.lines().all(|line| line.starts_with("ok")),
             "nothing in root's folder",
         );
@@ -105,9 +105,9 @@ fn root_writes_nowhere_that_the_user_could_not() {
     assert_eq!(cluster.file("users-trace").metadata().unwrap().uid(), 65534);
 }
 
-/// The secret is 32 bytes, which a contact string spells in hexadecimal.
+/// The secret is 32 bytes, which a contact string and a ticket spell in hexadecimal.
 fn could_hold_secret(text: &str) -> bool {
-    text.split(|letter: char| !letter.is_ascii_hexdigit())
+    text.split(|character: char| !character.is_ascii_hexdigit())
         .any(|digits| digits.len() >= 64)
 }
 

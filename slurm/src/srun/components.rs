@@ -7,42 +7,37 @@ use std::time::Duration;
 use rollcall::{ErrorKind, Result};
 
 use super::Step;
-use crate::host::Component;
+use crate::api::Component;
 
 /// The threads start together, but each first asks slurmctld a question.
-const PATIENCE: Duration = Duration::from_secs(120);
+const GATHER_TIMEOUT: Duration = Duration::from_secs(120);
 
-type Waiting = (Component, Sender<Arc<Step>>);
+/// The components that have been announced, each with the way to its thread.
+static WAITING: Mutex<Vec<(Component, Sender<Arc<Step>>)>> = Mutex::new(Vec::new());
 
 /// Waits until the components cover every rank. The last to come builds the step for all.
 pub fn gather(component: Component, build: impl FnOnce(&[Component]) -> Step) -> Result<Arc<Step>> {
-    static WAITING: Mutex<Vec<Waiting>> = Mutex::new(Vec::new());
     let size = component.layout.size() as usize;
     let (sender, receiver) = channel();
-    {
-        let mut waiting = WAITING.lock().unwrap_or_else(PoisonError::into_inner);
-        // A daemon sees many steps, and one of them may have been left incomplete.
-        waiting.retain(|(other, _)| {
-            (other.job, other.id.step()) == (component.job, component.id.step())
-        });
-        waiting.push((component, sender));
-        if waiting
-            .iter()
-            .map(|(component, _)| component.ranks.len())
-            .sum::<usize>()
-            >= size
-        {
-            waiting.sort_by_key(|(component, _)| component.ranks.start);
-            let (components, senders): (Vec<_>, Vec<_>) = waiting.drain(..).unzip();
-            let step = Arc::new(build(&components));
-            // The references must all belong to components, so that the last of those ends the step.
-            for (sender, step) in senders.iter().zip(std::iter::repeat_n(step, senders.len())) {
-                let _ = sender.send(step);
-            }
+    let mut waiting = WAITING.lock().unwrap_or_else(PoisonError::into_inner);
+    // A daemon sees many steps, and one of them may have been left incomplete.
+    waiting
+        .retain(|(other, _)| other.job == component.job && other.id.step() == component.id.step());
+    waiting.push((component, sender));
+    let covered: usize = waiting.iter().map(|(other, _)| other.ranks.len()).sum();
+    if covered >= size {
+        waiting.sort_by_key(|(other, _)| other.ranks.start);
+        let (components, senders): (Vec<_>, Vec<_>) = waiting.drain(..).unzip();
+        let step = Arc::new(build(&components));
+        // The references must all belong to components, so that the last of those ends the step.
+        let references = std::iter::repeat_n(step, senders.len());
+        for (sender, step) in senders.iter().zip(references) {
+            // A component that has given up waiting needs no answer.
+            let _ = sender.send(step);
         }
     }
-    let missing = |_| {
+    drop(waiting);
+    receiver.recv_timeout(GATHER_TIMEOUT).map_err(|_| {
         ErrorKind::Timeout.because("srun did not launch all components of the heterogeneous step")
-    };
-    receiver.recv_timeout(PATIENCE).map_err(missing)
+    })
 }

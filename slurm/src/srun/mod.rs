@@ -1,133 +1,204 @@
 //! The hub, as a thread of srun. Under `srun --async` this runs in a daemon instead.
+//!
+//! | Module | Its job |
+//! |---|---|
+//! | `components` | makes one job of a heterogeneous step |
+//! | `programs` | what the step runs, from srun's command line |
+//! | `hub_thread` | serves the hub, and acts on its events |
+//! | `console` | where messages go |
+//! | `allocation` | the job's nodes and CPUs |
+//! | `spawner` | starts a further srun for each spawn, and follows it |
+//! | `spawn_command` | that srun's command line, and the script that its tasks run |
+//! | `spawned_step` | our side inside that srun |
 
+mod allocation;
 mod components;
-mod multi_prog;
-mod room;
-mod serve;
-mod spawn;
+mod console;
+mod hub_thread;
+mod programs;
+mod spawn_command;
+mod spawned_step;
+mod spawner;
 
 use std::sync::Arc;
 
-use rollcall::launch::mpi_conf::Site;
+use rollcall::launch::mpi_conf::{Site, SlurmConf};
+use rollcall::launch::slurm::ticket::Ticket;
 use rollcall::{Hub, Launch, Result};
 
-use crate::host::{Component, Environment, Host, Program};
+use crate::api::{Component, Environment, Role, Slurm, StepLog};
 use crate::settings;
-use crate::ticket::Ticket;
-use serve::Service;
-use spawn::Parent;
+use console::Console;
+use hub_thread::HubThread;
+use programs::Programs;
+use spawned_step::ParentSocket;
+use spawner::{FirstStep, Spawner};
+
+/// Set in place of a ticket, for a step whose tasks must exit at once. If the hook failed instead,
+/// srun would wait half a minute for tasks that it never launched.
+pub const CANCELLED_VARIABLE: &str = "ROLLCALL_SLURM_CANCELLED";
 
 /// A step that is running. All of its components share it.
+#[derive(Default)]
 pub struct Step {
-    contact: Option<String>,
-    /// None in a daemon, and in a spawned step, which belongs to its parent's hub.
-    service: Option<Service>,
+    /// `None` if the step is cancelled.
+    ticket: Option<Ticket>,
+    /// `None` in a daemon, in a spawned step, and if the hub could not be made.
+    hub_thread: Option<HubThread>,
 }
 
 /// A variable of the user's. A daemon's environment is not the user's.
-fn variable(host: &Host, name: &str) -> Option<String> {
-    std::env::var(name)
-        .ok()
-        .filter(|_| host.program == Program::Srun)
+fn user_variable(slurm: &Slurm, name: &str) -> Option<String> {
+    if slurm.role != Role::Srun {
+        return None;
+    }
+    std::env::var(name).ok()
 }
 
-/// Joins a component to its step, and tells its nodes where the hub is.
+/// Joins a component to its step, and gives its nodes their ticket.
 pub fn start(
-    host: &'static Host,
+    slurm: &'static Slurm,
     component: Component,
     environment: &mut Environment,
 ) -> Result<Arc<Step>> {
-    let hosts = component.hosts.clone();
-    let first_node = component
+    // No node would take the ticket out again, so the secret would stay in the user's shell.
+    if component.id.is_interactive() {
+        return Ok(Arc::default());
+    }
+    let nodes = component
         .ranks
         .clone()
-        .filter_map(|rank| component.layout.node_of(rank))
-        .min()
-        .unwrap_or(0);
+        .filter_map(|rank| component.layout.node_of(rank));
+    let first_node = nodes.min().unwrap_or(0);
     let step = components::gather(component, |components| {
-        // After a failed hook srun would wait half a minute, for tasks that it never launched. So
-        // they are launched, and exit at once.
-        let step =
-            Step::new(host, components).inspect_err(|error| serve::tell(host, &error.message));
-        step.unwrap_or(Step {
-            contact: None,
-            service: None,
+        let log = Arc::new(StepLog::default());
+        let console = Console::new(slurm, log.clone());
+        Step::new(slurm, components, environment, log).unwrap_or_else(|error| {
+            console.message(&error.message);
+            Step::default()
         })
     })?;
-    let variables = Site::variables()
-        .filter_map(|name| variable(host, &name).map(|value| (name, value)))
-        .collect();
-    Ticket {
-        contact: step.contact.clone(),
-        hosts,
+    let Some(ticket) = &step.ticket else {
+        environment.insert(CANCELLED_VARIABLE, b"1")?;
+        return Ok(step);
+    };
+    let ticket = Ticket {
         first_node,
-        variables,
+        ..ticket.clone()
+    };
+    for (name, value) in ticket.to_variables()? {
+        environment.insert(&name, value.as_bytes())?;
     }
-    .put(environment)?;
     Ok(step)
 }
 
 impl Step {
     /// `components` holds at least one, in rank order.
-    fn new(host: &'static Host, components: &[Component]) -> Result<Self> {
+    fn new(
+        slurm: &'static Slurm,
+        components: &[Component],
+        environment: &mut Environment,
+        log: Arc<StepLog>,
+    ) -> Result<Self> {
         let first = &components[0];
-        let in_srun = host.program == Program::Srun;
-        if let Some(parent) = in_srun.then(Parent::inherited).flatten() {
+        if slurm.role == Role::Srun
+            && let Some(parent) = ParentSocket::inherited()
+        {
             return Ok(Self {
-                contact: Some(parent.join(host, first)?),
-                service: None,
+                ticket: Some(parent.join(slurm, first, environment)?),
+                hub_thread: None,
             });
         }
-        let config = settings::for_step(host, &settings::site(host)?, None, |name| {
-            variable(host, name)
-        })?;
-        let sizes = components
-            .iter()
-            .map(|component| component.ranks.len() as u32)
-            .collect();
-        let listed = (in_srun && components.len() == 1)
-            .then(|| multi_prog::sizes(first.layout.size()))
-            .flatten();
-        let layout = first
-            .layout
-            .clone()
-            .with_programs(&listed.unwrap_or(sizes))?;
+        let programs = Programs::find(slurm, components);
+        let layout = first.layout.clone().with_programs(&programs.sizes)?;
         // The components of a heterogeneous job are numbered on from the first.
-        let universe = room::universe(first.id.job().saturating_sub(first.job), |name| {
-            variable(host, name)
-        })
-        .max(layout.size());
-        let name = format!("slurm.pmix.{}.{}", first.job, first.id.step());
-        let hub = Hub::new(
-            &config,
-            Launch {
-                name,
-                layout: layout.clone(),
-                universe,
-            },
-        )?;
-        let contact = Some(hub.contact().to_owned());
-        let ids = components.iter().map(|component| component.id).collect();
+        let het_group = first.id.job().saturating_sub(first.job);
+        let slots = allocation::universe(het_group, |name| user_variable(slurm, name));
+        let launch = Launch {
+            name: format!("slurm.pmix.{}.{}", first.job, first.id.step()),
+            universe: slots.max(layout.size()),
+            layout,
+        };
+        let variables = Site::variables()
+            .filter_map(|name| user_variable(slurm, &name).map(|value| (name, value)))
+            .collect();
+        let mut ticket = Ticket {
+            contact: None,
+            namespace: launch.clone().into_namespace(),
+            first_node: 0,
+            job: first.job,
+            variables,
+            srun_ports: slurm.srun_ports(),
+            command_lines: programs.command_lines,
+        };
+        let first_step = FirstStep {
+            job: first.id.job(),
+            ticket: ticket.clone(),
+            command: programs.first_command,
+        };
+        let mut hub_thread = None;
+        match start_hub(slurm, components, launch, first_step, log.clone()) {
+            Ok((contact, thread)) => {
+                ticket.contact = Some(contact);
+                hub_thread = thread;
+            }
+            // The tasks still run, since they may not need MPI.
+            Err(error) => {
+                Console::new(slurm, log)
+                    .message(&format!("MPI cannot start in this step: {error}"));
+            }
+        }
         Ok(Self {
-            contact,
-            service: Service::start(host, hub, config.settings(), ids, layout)?,
+            ticket: Some(ticket),
+            hub_thread,
         })
     }
 
     /// Called when all tasks have exited. Gives what the plugin's last hook returns to srun.
     pub fn finish(self) -> i32 {
-        self.service
-            .and_then(Service::finish)
-            .map_or(0, hook_result)
+        match self.hub_thread.and_then(HubThread::finish) {
+            Some(status) => hook_result(status),
+            None => 0,
+        }
     }
+}
+
+/// Makes the hub and its thread, and returns its contact.
+fn start_hub(
+    slurm: &'static Slurm,
+    components: &[Component],
+    launch: Launch,
+    first_step: FirstStep,
+    log: Arc<StepLog>,
+) -> Result<(String, Option<HubThread>)> {
+    let slurm_conf = SlurmConf {
+        srun_ports: slurm.srun_ports(),
+        tmp_fs: None,
+    };
+    let site = settings::read_site(slurm)?;
+    let job = |name: &str| user_variable(slurm, name);
+    let mut config = settings::for_step(slurm, &slurm_conf, &site, job, log.clone())?;
+    if slurm.role != Role::Srun {
+        // A daemon writes no file on a user's word.
+        config.set("trace", "")?;
+    }
+    let hub = Arc::new(Hub::new(&config, launch)?);
+    let contact = hub.contact().to_owned();
+    let spawner = Spawner::new(hub.clone(), first_step);
+    let ids = components.iter().map(|component| component.id).collect();
+    let thread = HubThread::start(slurm, hub, ids, spawner, Console::new(slurm, log))?;
+    Ok((contact, thread))
 }
 
 /// srun keeps its own status unless we return more than 0, and exits with the low byte.
 fn hook_result(status: i32) -> i32 {
-    match (status, status & 0xff) {
-        (0, _) => 256,
-        (_, 0) => 1,
-        (_, low_byte) => low_byte,
+    let low_byte = status & 0xff;
+    if status == 0 {
+        256
+    } else if low_byte == 0 {
+        1
+    } else {
+        low_byte
     }
 }
 

@@ -1,184 +1,250 @@
 //! The node, as a thread of slurmstepd. We are root here, and the step's environment is the user's.
+//!
+//! | Module | Its job |
+//! |---|---|
+//! | `node_thread` | serves the node, and acts when the job ends |
+//! | `reports` | how a forked task makes itself known |
+//! | `monitor` | gives the node each task's start and exit status |
+//! | `tasks` | the list of tasks that the threads share |
+//! | `process_tree` | finds and kills all that the tasks have started |
+//! | `failure` | ends the step when no node could be made |
 
-mod ranks;
+mod failure;
+mod monitor;
+mod node_thread;
+mod process_tree;
+mod reports;
+mod tasks;
 
 use std::ffi::CString;
+use std::fs::DirBuilder;
 use std::os::fd::BorrowedFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
-use std::thread::JoinHandle;
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use rollcall::error::invalid;
-use rollcall::process::spawn_thread;
-use rollcall::{Error, Node, NodeEvent, Result};
+use rollcall::launch::environment::{EditableEnvironment, merge};
+use rollcall::launch::mpi_conf::{Site, SlurmConf};
+use rollcall::launch::slurm::ticket::{self, Ticket};
+use rollcall::{Config, Error, Node, OnFailure, Result};
 
-use crate::host::{self, Environment, Host, StepId, Task, failed};
-use crate::settings;
-use crate::ticket::Ticket;
-use ranks::{Ranks, Reporter};
+use crate::api::{self, Environment, Slurm, StepId, StepdSocket, Task, failed};
+use crate::{settings, srun};
+use failure::Failure;
+use node_thread::{EndPolicy, NodeThread};
+use reports::Reporter;
+use tasks::Tasks;
 
 /// A slurmstepd serves one step. Forked tasks read this, and so must find no lock in their way.
 static STEP: OnceLock<State> = OnceLock::new();
 /// What [`finish`] has to undo.
-static LEFTOVERS: Mutex<Leftovers> = Mutex::new(Leftovers {
-    thread: None,
-    directory: None,
-});
-static FINISHING: AtomicBool = AtomicBool::new(false);
+static CLEANUP: Mutex<Option<Cleanup>> = Mutex::new(None);
 
 enum State {
-    Serving(Served),
-    /// srun has no hub, and has told the user why.
-    CalledOff,
-    Failed(StepId, Error),
+    Serving(TaskSetup),
+    /// srun wants the tasks to exit at once, and has shown the user why.
+    Cancelled,
+    Failed(Failure),
 }
 
-struct Served {
+/// What a forked task needs to become a rank.
+struct TaskSetup {
     node: Arc<Node>,
     reporter: Reporter,
     site_variables: Vec<(CString, CString)>,
 }
 
-struct Leftovers {
-    thread: Option<JoinHandle<()>>,
-    directory: Option<PathBuf>,
+struct Cleanup {
+    tasks: Arc<Tasks>,
+    node_thread: NodeThread,
+    spool_directory: Option<PathBuf>,
 }
 
-/// Starts the node. No message can reach the user yet, so a failure is left for the tasks to tell.
-pub fn start(host: &Host, id: StepId, environment: &mut Environment) {
+/// Starts the node, without waiting for srun. No message can reach the user yet, so a failure is left
+/// for the tasks to show.
+pub fn start(slurm: &'static Slurm, id: StepId, environment: &mut Environment) -> Result<()> {
     let name = std::env::var("SLURMD_NODENAME").unwrap_or_default();
-    let _ = STEP.set(
-        serve(host, &id, &name, environment).unwrap_or_else(|error| {
-            host::log_error(&error.message);
-            State::Failed(id, error)
-        }),
-    );
+    let state = if environment.get(srun::CANCELLED_VARIABLE).is_some() {
+        State::Cancelled
+    } else {
+        match serve(slurm, id, &name, environment) {
+            Ok(setup) => State::Serving(setup),
+            Err(error) => {
+                api::log_error(&error.message);
+                State::Failed(Failure::new(slurm, id, &name, &error)?)
+            }
+        }
+    };
+    STEP.set(state)
+        .map_err(|_| invalid("slurmstepd started a second step"))
 }
 
-fn serve(host: &Host, id: &StepId, name: &str, environment: &mut Environment) -> Result<State> {
-    let ticket = Ticket::take(environment)?;
-    let Some(contact) = &ticket.contact else {
-        return Ok(State::CalledOff);
-    };
-    let c_string = |text: &str| CString::new(text).unwrap_or_default();
-    let (user, spool) = host.owner_and_spool(&c_string(name), id)?;
-    let site = settings::site(host)?;
-    let job = |variable: &str| {
-        environment
-            .get(variable)
-            .or_else(|| ticket.variables.get(variable).cloned())
-    };
-    let mut config = settings::for_step(host, &site, Some(&c_string(name)), job)?;
-    config.set_user(user);
+fn serve(
+    slurm: &'static Slurm,
+    id: StepId,
+    name: &str,
+    environment: &mut Environment,
+) -> Result<TaskSetup> {
+    let ticket = Ticket::from_variables(|variable| environment.get(variable));
+    environment
+        .remove_matching(|variable| variable.starts_with(ticket::VARIABLE_PREFIX.as_bytes()));
+    let ticket = ticket?;
+    let stepd = StepdSocket::find(slurm, name, &id)?;
+    let NodeSettings {
+        mut config,
+        site,
+        error,
+    } = read_settings(slurm, name, &ticket, environment)?;
+    config.set_user(stepd.user);
     config.await_starts();
-    if let Some(address) = environment
-        .get("SLURM_SRUN_COMM_HOST")
-        .and_then(|address| address.parse().ok())
+    // The stock plugin's name, which is the only one that enroot's hook mounts into a container.
+    let directory_name = format!("spmix_appdir_{}_{}.{}", stepd.user, ticket.job, id.step());
+    config.set_directory_name(&directory_name);
+    for (program, command_line) in (0..).zip(&ticket.command_lines) {
+        config.set_command_line(program, command_line.clone());
+    }
+    if let Some(address) = environment.get("SLURM_SRUN_COMM_HOST")
+        && let Ok(address) = address.parse()
     {
         config.prefer_hub_address(address);
     }
-    for (variable, value) in site.environment() {
-        // SAFETY: no thread of ours runs yet, and slurmstepd itself sets variables at this stage.
-        unsafe { std::env::set_var(variable, value) };
+    let site_variables = export_site_variables(&site)?;
+
+    let index = ticket.index_of(name)?;
+    let tasks = Arc::new(Tasks::new(stepd.user, &ticket.namespace.name));
+    let contact = ticket.contact.as_deref();
+    let node = Arc::new(Node::without_waiting(
+        &config,
+        ticket.namespace,
+        index,
+        contact,
+    )?);
+    // Without a contact, srun has already said what is wrong.
+    if let (Some(error), Some(_)) = (error, contact) {
+        node.refuse_ranks(error);
     }
-    let site_variables = site
-        .environment()
-        .map(|(variable, value)| (c_string(variable), c_string(value)))
-        .collect();
-
-    let node = Arc::new(Node::new(&config, contact, ticket.index_of(name)?)?);
-    let mut leftovers = LEFTOVERS.lock().unwrap_or_else(PoisonError::into_inner);
-    // enroot mounts this directory of the stock plugin's into containers, and fails without it.
-    let directory = spool.map(|spool| spool.join(format!("pmix.{}.{}", id.job(), id.step())));
-    leftovers.directory =
-        directory.filter(|path| std::fs::DirBuilder::new().mode(0o755).create(path).is_ok());
-
-    let ranks = Arc::new(Ranks::default());
-    let (reporter, reports) = ranks::channel()?;
-    let (served, killed) = (node.clone(), ranks.clone());
-    leftovers.thread = Some(spawn_thread("rollcall-node", move || {
-        await_end(&served, &killed)
-    })?);
-    let watched = node.clone();
-    // This one ends by itself, once the tasks have started.
-    spawn_thread("rollcall-tasks", move || ranks.follow(reports, &watched))?;
-    Ok(State::Serving(Served {
+    let (reporter, reports) = reports::channel()?;
+    let policy = EndPolicy {
+        slurm,
+        step: id,
+        kills_step: config.settings().on_failure == OnFailure::Abort,
+    };
+    let node_thread = NodeThread::start(node.clone(), tasks.clone(), policy)?;
+    *CLEANUP.lock().unwrap_or_else(PoisonError::into_inner) = Some(Cleanup {
+        tasks: tasks.clone(),
+        node_thread,
+        spool_directory: make_spool_directory(&stepd, &id),
+    });
+    monitor::start(node.clone(), tasks, reports, stepd)?;
+    Ok(TaskSetup {
         node,
         reporter,
         site_variables,
-    }))
+    })
 }
 
-/// Serves the ranks until [`finish`] is called, and kills them if the job is ended.
-fn await_end(node: &Node, ranks: &Ranks) {
-    while !FINISHING.load(Ordering::Acquire) {
-        match node.next_event(None) {
-            Ok(Some(NodeEvent::End {
-                message, hub_knows, ..
-            })) => {
-                // srun may well leave first, when it has seen all tasks exit.
-                if !hub_knows && ranks.any_alive() {
-                    host::log_error(&message);
-                }
-                ranks.kill();
-            }
-            Ok(_) => {}
-            Err(error) => {
-                host::log_error(&error.message);
-                return ranks.kill();
-            }
+struct NodeSettings {
+    config: Config,
+    site: Site,
+    /// Why the settings are only the defaults.
+    error: Option<Error>,
+}
+
+/// A bad setting must not stop a step that uses no MPI, so the defaults then stand in.
+fn read_settings(
+    slurm: &Slurm,
+    name: &str,
+    ticket: &Ticket,
+    environment: &Environment,
+) -> Result<NodeSettings> {
+    let slurm_conf = SlurmConf {
+        srun_ports: slurm.srun_ports().or_else(|| ticket.srun_ports.clone()),
+        tmp_fs: slurm.tmp_fs(name),
+    };
+    let job = |variable: &str| {
+        let from_srun = || ticket.variables.get(variable).cloned();
+        environment.get(variable).or_else(from_srun)
+    };
+    let mut site = Site::default();
+    let configured = settings::read_site(slurm).and_then(|read| {
+        site = read;
+        settings::for_step(slurm, &slurm_conf, &site, job, Arc::default())
+    });
+    match configured {
+        Ok(config) => Ok(NodeSettings {
+            config,
+            site,
+            error: None,
+        }),
+        Err(error) => {
+            let defaults = Site::default();
+            let config =
+                settings::for_step(slurm, &slurm_conf, &defaults, |_| None, Arc::default())?;
+            Ok(NodeSettings {
+                config,
+                site,
+                error: Some(error),
+            })
         }
     }
+}
+
+/// Sets the variables of `PMIxEnv` in slurmstepd, and returns them for the tasks.
+fn export_site_variables(site: &Site) -> Result<Vec<(CString, CString)>> {
+    let c_string = |text| CString::new(text).map_err(failed("PMIxEnv"));
+    let mut variables = Vec::new();
+    for (name, value) in site.environment() {
+        variables.push((c_string(name)?, c_string(value)?));
+        // SAFETY: no thread of ours runs yet, and slurmstepd itself sets variables at this stage.
+        unsafe { std::env::set_var(name, value) };
+    }
+    Ok(variables)
+}
+
+/// enroot mounts this directory of the stock plugin's into containers, and fails without it.
+fn make_spool_directory(stepd: &StepdSocket, id: &StepId) -> Option<PathBuf> {
+    let name = format!("pmix.{}.{}", id.job(), id.step());
+    let path = stepd.spool_directory()?.join(name);
+    DirBuilder::new().mode(0o755).create(&path).ok()?;
+    Some(path)
 }
 
 /// Applies what [`start`] prepared. This runs in a forked child, with the user's rights.
 pub fn prepare_task(task: Task, environment: &mut Environment) -> Result<()> {
-    let served = match STEP.get() {
-        Some(State::Serving(served)) => served,
-        Some(State::Failed(_, error)) if task.local == 0 => return Err(error.clone()),
-        // SAFETY: `_exit` is safe in a forked child. The reason is told elsewhere, and Slurm would add its own.
-        Some(_) => unsafe { libc::_exit(1) },
+    let setup = match STEP.get() {
+        Some(State::Serving(setup)) => setup,
+        Some(State::Failed(failure)) => failure.end_task(task),
+        Some(State::Cancelled) => failure::exit_task(),
         None => return Err(invalid("slurmstepd started a task before its step")),
     };
-    let rank = served.node.environment(task.rank)?;
-    environment.remove(rollcall::is_stale_variable);
-    for (name, value) in served.site_variables.iter().chain(&rank.variables) {
-        environment.set(name, value)?;
+    let rank = setup.node.environment(task.rank().0)?;
+    merge(environment, &setup.site_variables, rank)?;
+    // A rank that reaches PMI through a port has no descriptor.
+    if rank.descriptor >= 0 {
+        // SAFETY: the node holds this descriptor open until the rank has been reported as started.
+        let descriptor = unsafe { BorrowedFd::borrow_raw(rank.descriptor) };
+        fcntl(descriptor, FcntlArg::F_SETFD(FdFlag::empty()))
+            .map_err(failed("cannot pass on PMI_FD"))?;
     }
-    for (name, value) in &rank.defaults {
-        if environment.get(name.as_bytes()).is_none() {
-            environment.set(name, value)?;
-        }
-    }
-    // SAFETY: the node holds this descriptor open until the rank has been reported as started.
-    let descriptor = unsafe { BorrowedFd::borrow_raw(rank.descriptor) };
-    fcntl(descriptor, FcntlArg::F_SETFD(FdFlag::empty()))
-        .map_err(failed("cannot pass on PMI_FD"))?;
-    served.reporter.report(task.rank)
+    setup.reporter.report(task.rank(), task.local_id())
 }
 
-/// Stops the node, if this process has one.
-pub fn finish(host: &Host) -> Result<()> {
-    // Slurm also calls `fini` after merely trying a plugin, so only one that follows a step counts.
-    if STEP.get().is_none() || FINISHING.swap(true, Ordering::AcqRel) {
+/// Stops the node, if this process has one. Every wait here is bounded, and nothing here may call
+/// slurmctld: see [`Slurm::kill`].
+pub fn finish() -> Result<()> {
+    let cleanup = CLEANUP
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner)
+        .take();
+    let Some(cleanup) = cleanup else {
         return Ok(());
-    }
-    let mut leftovers = LEFTOVERS.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some(directory) = leftovers.directory.take() {
+    };
+    if let Some(directory) = cleanup.spool_directory {
+        // Only root can have put something in it, and then it stays.
         let _ = std::fs::remove_dir(directory);
     }
-    match STEP.get() {
-        Some(State::Serving(served)) => {
-            served.node.wake();
-            leftovers.thread.take().map(JoinHandle::join);
-            return served.node.finish();
-        }
-        // The tasks have told the user why. The other nodes must not wait for this one.
-        Some(State::Failed(id, _)) => host.kill(id, true),
-        Some(State::CalledOff) | None => {}
-    }
-    Ok(())
+    cleanup.tasks.wait_for_statuses(monitor::STATUS_TIMEOUT);
+    cleanup.node_thread.finish()
 }

@@ -128,3 +128,64 @@ pub fn limit_command_lines(lines: impl IntoIterator<Item = CommandLine>) -> Vec<
     }
     kept
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{HostList, Launch, Layout};
+
+    fn ticket(hosts: &str, placement: &[u32]) -> Ticket {
+        let launch = Launch {
+            name: "job".into(),
+            layout: Layout::new(HostList::parse(hosts).unwrap(), placement).unwrap(),
+            universe: 0,
+        };
+        Ticket {
+            contact: Some("contact".into()),
+            namespace: launch.into_namespace(),
+            first_node: 0,
+            job: 7,
+            variables: [("ROLLCALL_TIMEOUT".into(), "5".into())].into(),
+            srun_ports: Some(60001..=60100),
+            command_lines: Vec::new(),
+        }
+    }
+
+    #[test]
+    fn an_irregular_layout_spans_several_variables() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let placement: Vec<_> = (0..40_000).map(|_| random.u32(0..500)).collect();
+        let ticket = ticket("n[1-500]", &placement);
+        let mut variables = BTreeMap::from_iter(ticket.to_variables().unwrap());
+        assert!(variables.len() > 2);
+        assert!(variables.values().all(|value| value.len() < 127 << 10));
+        let read = Ticket::from_variables(|name| variables.get(name).cloned());
+        assert_eq!(read.unwrap(), ticket);
+        variables.remove(&variable_name(1));
+        assert!(Ticket::from_variables(|name| variables.get(name).cloned()).is_err());
+    }
+
+    #[test]
+    fn components_that_share_a_host_have_a_node_each() {
+        let mut ticket = ticket("n[1-2],n2", &[0, 1, 2]);
+        assert_eq!(ticket.index_of("n2").unwrap(), 1);
+        ticket.first_node = 2;
+        assert_eq!(ticket.index_of("n2").unwrap(), 2);
+        assert!(ticket.index_of("n1").is_err());
+    }
+
+    #[test]
+    fn command_lines_are_bounded() {
+        let line = CommandLine {
+            words: vec![
+                "program".into(),
+                "x".repeat(3000).into(),
+                "y".repeat(3000).into(),
+            ],
+            directory: "/".into(),
+        };
+        let kept = limit_command_lines(vec![line.clone(); 100]);
+        assert_eq!(kept.len(), 21);
+        assert_eq!(kept[0].words, line.words[..2]);
+    }
+}

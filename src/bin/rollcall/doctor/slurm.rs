@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use rollcall::Config;
-use rollcall::launch::mpi_conf::Site;
+use rollcall::launch::hosts;
+use rollcall::launch::mpi_conf::{Site, SlurmConf, configure_step};
 use rollcall::util::text::meaningful_lines;
 
 use super::{Finding, Level};
@@ -18,18 +19,20 @@ pub struct Slurm {
 }
 
 /// Runs a command for 5 seconds at most, since Slurm's retry for a minute when the controller is down.
-fn ask(command: &[&str]) -> Result<String, String> {
+/// Returns its output, or the last line of its complaint.
+fn run_briefly(command: &[&str]) -> Result<String, String> {
     let output = Command::new("timeout")
         .args(["--signal=KILL", "5"])
         .args(command)
         .stdin(Stdio::null())
-        .output();
-    let output = output.map_err(|error| format!("cannot run timeout: {error}"))?;
-    let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat())
-        .trim()
-        .to_owned();
-    match said.lines().last() {
-        _ if output.status.success() => Ok(said),
+        .output()
+        .map_err(|error| format!("cannot run timeout: {error}"))?;
+    let bytes = [output.stdout, output.stderr].concat();
+    let text = String::from_utf8_lossy(&bytes).trim().to_owned();
+    if output.status.success() {
+        return Ok(text);
+    }
+    match text.lines().last() {
         Some(reason) => Err(reason.into()),
         None => Err(format!("{} did not answer within 5 s", command[0])),
     }
@@ -39,26 +42,27 @@ impl Slurm {
     pub fn find() -> Option<Self> {
         std::env::split_paths(&std::env::var_os("PATH")?)
             .find(|folder| folder.join("srun").is_file())?;
-        let beside_site = || Site::default_path().with_file_name("slurm.conf");
         Some(Self {
-            configuration: std::env::var_os("SLURM_CONF").map_or_else(beside_site, PathBuf::from),
+            configuration: SlurmConf::default_path(),
         })
     }
 
     /// Whether the site's settings apply to us, as they do not to a rank of `rollcall run`.
     pub fn governs(&self) -> bool {
         let is_set = |name| std::env::var_os(name).is_some();
-        self.configuration.exists() && (is_set("SLURM_STEP_ID") || !is_set("PMI_FD"))
+        self.configuration.exists() && (is_set("SLURM_STEP_ID") || !is_set("PMIX_RANK"))
     }
 
     /// Reads the settings as the plugin does.
     pub fn configure(&self, config: &mut Config) -> rollcall::Result<()> {
-        // From the file, because every node of a job does this and the controller should not hear from them all.
-        let text = std::fs::read_to_string(&self.configuration).unwrap_or_default();
-        if let Some(ports) = value(&text, "SrunPortRange") {
-            config.set_from("SrunPortRange", "ports", ports)?;
-        }
-        Site::read(&Site::default_path())?.configure(config, |name| std::env::var(name).ok())
+        let variable = |name: &str| std::env::var(name).ok();
+        let host = hosts::local_name();
+        let host = hosts::short_name(&host);
+        let node = variable("SLURMD_NODENAME").unwrap_or_else(|| host.into());
+        // From the file, because every node of a job does this, and they should not all ask the controller.
+        let slurm = SlurmConf::read(&self.configuration, &node, host);
+        let site = Site::read(&self.configuration.with_file_name("mpi.conf"))?;
+        configure_step(config, &slurm, &site, variable)
     }
 
     /// A site that does without the plugin is healthy, so only a plugin that is there or is asked for can fail.
@@ -75,12 +79,12 @@ impl Slurm {
             ];
         }
         let failure = |reason, remedy| Level::Failure.about("slurm", reason).remedy(remedy);
-        let version = match ask(&["srun", "--version"]) {
+        let version = match run_briefly(&["srun", "--version"]) {
             Ok(version) => Level::Ok.about("slurm", version),
             Err(reason) => return vec![failure(reason, "correct slurm.conf")],
         };
-        match ask(&["scontrol", "show", "config"]) {
-            Ok(configuration) => vec![version, plugin(&configuration)],
+        match run_briefly(&["scontrol", "show", "config"]) {
+            Ok(configuration) => vec![version, check_plugin(&configuration)],
             Err(reason) => {
                 vec![
                     version,
@@ -94,6 +98,7 @@ impl Slurm {
     }
 }
 
+/// A value in the output of `scontrol show config`.
 fn value<'a>(configuration: &'a str, key: &str) -> Option<&'a str> {
     let pairs = meaningful_lines(configuration).filter_map(|(_, line)| line.split_once('='));
     pairs
@@ -102,7 +107,7 @@ fn value<'a>(configuration: &'a str, key: &str) -> Option<&'a str> {
         .last()
 }
 
-fn plugin(configuration: &str) -> Finding {
+fn check_plugin(configuration: &str) -> Finding {
     let [folders, default] =
         ["PluginDir", "MpiDefault"].map(|key| value(configuration, key).unwrap_or_default());
     let Some(file) = folders
@@ -125,7 +130,7 @@ fn plugin(configuration: &str) -> Finding {
             );
     };
     // To list a plugin, srun loads it and checks its version.
-    let listed = ask(&["srun", "--mpi=list"]).unwrap_or_else(|reason| reason);
+    let listed = run_briefly(&["srun", "--mpi=list"]).unwrap_or_else(|reason| reason);
     if listed
         .split([' ', '\t', '\n', ','])
         .any(|word| word == "pmix_rollcall")

@@ -9,7 +9,7 @@ use crate::busy::Busy;
 use crate::launch::{command, first_in_rank, launchers, new_cluster, run, shared, wireup};
 use crate::support::Stack;
 
-const IMPATIENT: &str = "ROLLCALL_TIMEOUT=2";
+const SHORT_TIMEOUT: &str = "ROLLCALL_TIMEOUT=2";
 const PAUSE: Duration = Duration::from_secs(4);
 
 #[test]
@@ -20,7 +20,7 @@ fn a_stalled_start_is_reported_once_and_goes_on() {
             &format!("until [ -e noticed.{index} ]; do sleep 0.1; done"),
         );
         let mut job = shared().start(&format!(
-            "{IMPATIENT} ROLLCALL_STALL_NOTICE=2 {launcher} {slow} {}",
+            "{SHORT_TIMEOUT} ROLLCALL_STALL_NOTICE=2 {launcher} {slow} {}",
             wireup()
         ));
         job.await_that("the stall is noticed", |outcome| {
@@ -44,7 +44,7 @@ fn a_long_final_fence_is_no_stall() {
     let [srun, _] = launchers(2, 2);
     let program = command(Stack::PMIX, "pmix_timeout none");
     run(&format!(
-        "{IMPATIENT} ROLLCALL_STALL_NOTICE=2 {srun} {program}"
+        "{SHORT_TIMEOUT} ROLLCALL_STALL_NOTICE=2 {srun} {program}"
     ))
     .passes()
     .says_nothing();
@@ -54,7 +54,10 @@ fn a_long_final_fence_is_no_stall() {
 fn a_stopped_srun_is_waited_for() {
     let cluster = new_cluster();
     for path in ["tcp", "relay"] {
-        let busy = Busy::start(&cluster, &format!("{IMPATIENT} ROLLCALL_TRANSPORT={path}"));
+        let busy = Busy::start(
+            &cluster,
+            &format!("{SHORT_TIMEOUT} ROLLCALL_TRANSPORT={path}"),
+        );
         // Ctrl-Z. With no terminal, the kernel might discard SIGTSTP.
         busy.job.signal(Signal::SIGSTOP);
         sleep(PAUSE);
@@ -66,7 +69,7 @@ fn a_stopped_srun_is_waited_for() {
 #[test]
 fn a_suspended_job_resumes() {
     let cluster = new_cluster();
-    let busy = Busy::start(&cluster, IMPATIENT);
+    let busy = Busy::start(&cluster, SHORT_TIMEOUT);
     cluster.on("head", "scontrol suspend $(squeue --noheader --format %i)");
     sleep(PAUSE);
     assert_eq!(

@@ -1,8 +1,8 @@
 //! Which release of Slurm this is, and how its records differ from those of the others.
 
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rollcall::{ErrorKind, Result};
 
@@ -32,21 +32,25 @@ impl Release {
     /// No function of Slurm's gives the patch level, but each of its plugins carries it.
     pub fn running() -> Result<Self> {
         let loaded = loaded_objects();
-        let library = loaded
+        for path in &loaded {
+            if let Some(version) = plugin_version(path, libc::RTLD_NOLOAD) {
+                return Self::new(version);
+            }
+        }
+        // No plugin is loaded yet, so we open one that lies beside Slurm's library.
+        for library in loaded
             .iter()
-            .map(|path| Path::new(std::ffi::OsStr::from_bytes(path.to_bytes())));
-        let library = library.filter(|path| path.ends_with("libslurmfull.so"));
-        let beside = library
-            .flat_map(|path| ["hash_k12.so", "mpi_pmi2.so"].map(|name| path.with_file_name(name)));
-        let mut beside = beside.filter_map(|path| CString::new(path.as_os_str().as_bytes()).ok());
-        let version = loaded
-            .iter()
-            .find_map(|path| plugin_version(path, libc::RTLD_NOLOAD));
-        let version =
-            version.or_else(|| beside.find_map(|path| plugin_version(&path, libc::RTLD_LOCAL)));
-        Self::new(version.ok_or_else(|| {
-            ErrorKind::Unsupported.because("cannot tell which release of Slurm this is")
-        })?)
+            .filter(|path| path.ends_with("libslurmfull.so"))
+        {
+            for name in ["hash_k12.so", "mpi_pmi2.so"] {
+                if let Some(version) =
+                    plugin_version(&library.with_file_name(name), libc::RTLD_LOCAL)
+                {
+                    return Self::new(version);
+                }
+            }
+        }
+        Err(ErrorKind::Unsupported.because("cannot find out which release of Slurm this is"))
     }
 
     fn new(version: u32) -> Result<Self> {
@@ -58,11 +62,9 @@ impl Release {
             });
         }
         let name = |(year, month): Series| format!("{year}.{month:02}");
-        let (this, first, last) = (
-            name((year, month)),
-            name(KNOWN[0]),
-            name(KNOWN[KNOWN.len() - 1]),
-        );
+        let this = name((year, month));
+        let first = name(KNOWN[0]);
+        let last = name(KNOWN[KNOWN.len() - 1]);
         Err(ErrorKind::Unsupported.because(format!(
             "this build knows Slurm {first} to {last}, not {this}; it stays off"
         )))
@@ -74,7 +76,7 @@ impl Release {
     }
 }
 
-fn loaded_objects() -> Vec<CString> {
+fn loaded_objects() -> Vec<PathBuf> {
     unsafe extern "C" fn collect(
         object: *mut libc::dl_phdr_info,
         _: usize,
@@ -82,27 +84,26 @@ fn loaded_objects() -> Vec<CString> {
     ) -> c_int {
         // SAFETY: the loader passes a valid record, and our vector.
         unsafe {
-            if (*object)
-                .dlpi_name
-                .as_ref()
-                .is_some_and(|first| *first != 0)
-            {
-                (*paths.cast::<Vec<CString>>()).push(CStr::from_ptr((*object).dlpi_name).into());
+            let name = (*object).dlpi_name;
+            if !name.is_null() {
+                let path = OsStr::from_bytes(CStr::from_ptr(name).to_bytes());
+                (*paths.cast::<Vec<PathBuf>>()).push(path.into());
             }
         }
         0
     }
-    let mut paths = Vec::new();
+    let mut paths: Vec<PathBuf> = Vec::new();
     // SAFETY: the callback matches the pointer that it is given.
     unsafe { libc::dl_iterate_phdr(Some(collect), (&raw mut paths).cast()) };
     paths
 }
 
 /// The version of one of Slurm's plugins. SPANK plugins do not count: theirs need not be exact.
-fn plugin_version(path: &CStr, flags: c_int) -> Option<u32> {
-    if !path.to_bytes().ends_with(b".so") {
+fn plugin_version(path: &Path, flags: c_int) -> Option<u32> {
+    if path.extension()? != "so" {
         return None;
     }
+    let path = CString::new(path.as_os_str().as_bytes()).ok()?;
     // SAFETY: in an object that has both symbols, they are a C string and a 32-bit number.
     unsafe {
         let handle =

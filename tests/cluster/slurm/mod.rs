@@ -1,32 +1,13 @@
 //! The plugin as a site's default, or in the stock plugin's place.
 
-use crate::launch::{NODES, SRUN, command, first_in_rank, new_cluster, run, srun, wireup};
-use crate::support::{Cluster, Stack, await_that, plugin};
+mod containers;
+pub mod endings;
+mod plain_steps;
+mod site;
+mod spawn;
 
-#[test]
-fn a_step_without_mpi_behaves_as_with_no_plugin() {
-    for step in [
-        "true",
-        "sh -c 'exit 3'",
-        "no-such-program",
-        "cat",
-        "sh -c 'kill -TERM $$'",
-        // The others must outlive a rank that fails.
-        "sh -c '[ $SLURM_PROCID != 1 ] || exit 3; sleep 1.5; echo $SLURM_PROCID'",
-        "grep -E 'Sig(Blk|Ign)|Umask' /proc/self/status",
-    ] {
-        let [ours, none] = ["pmix_rollcall", "none"].map(|plugin| {
-            let srun = format!("srun --mpi={plugin} -N2 --ntasks-per-node=2");
-            run(&format!(
-                "set -o pipefail; echo input | ROLLCALL_STALL_NOTICE=1 {srun} {step} | sort"
-            ))
-        });
-        ours.says_nothing().require(
-            ours.status == none.status && ours.stdout == none.stdout,
-            &none.to_string(),
-        );
-    }
-}
+use crate::launch::{NODES, SRUN, command, first_in_rank, new_cluster, srun, wireup};
+use crate::support::{Cluster, Stack, await_that, plugin};
 
 #[test]
 fn as_the_default_it_serves_batch_jobs() {
@@ -66,20 +47,6 @@ fn a_symlink_takes_over_from_the_stock_plugin() {
         ))
         .passes()
         .used_only("relay");
-}
-
-#[test]
-fn a_bad_setting_is_named_and_harms_no_daemon() {
-    let outcome = run(&format!(
-        "ROLLCALL_TRANSPORT=pigeon {} {}",
-        srun(2, 1),
-        wireup()
-    ));
-    outcome.fails().require(
-        outcome.stderr.contains("ROLLCALL_TRANSPORT"),
-        "the setting's name",
-    );
-    run(&format!("{} {}", srun(2, 1), wireup())).passes();
 }
 
 #[test]
