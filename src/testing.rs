@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::client::call::RequestId;
+use bytes::Bytes;
+
+use crate::client::call::{KeyValue, RequestId};
 use crate::client::session::NodeInfo;
 use crate::hub::Launch;
 use crate::job::hostlist::HostList;
@@ -17,6 +19,13 @@ pub fn seconds(count: u64) -> Time {
 
 pub const fn request(client: u64, tag: u32) -> RequestId {
     RequestId { client, tag }
+}
+
+pub fn entry(key: &str, value: impl Into<Bytes>) -> KeyValue {
+    KeyValue {
+        key: key.to_owned().into(),
+        value: value.into(),
+    }
 }
 
 /// A rank of the first namespace.

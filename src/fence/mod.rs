@@ -1,107 +1,49 @@
 //! Fences: any set of ranks waits for each other, and on the way learns each other's keys.
 //!
-//! Arrivals go up a tree of the participants' nodes, and the release comes down. Little data rides
-//! along. For more, the root calls an exchange by Bruck's algorithm, which spreads the bytes evenly;
-//! above the budget it calls for none, and values are fetched on demand. Only the root decides, so
-//! all nodes agree.
+//! Arrivals go up a tree of the participants' nodes, and the release comes down. A little data
+//! travels with them. For more, the root calls an exchange by Bruck's algorithm, which spreads the
+//! bytes evenly. Above the budget it calls for none, and values are fetched on demand. Only the root
+//! decides, so all nodes agree.
 //!
-//! A fence is named by its operation and participants, and a generation. A neighbour can be one
-//! generation ahead, so what it sends is kept under its generation.
+//! The fences with one operation and one set of participants form a *series*, in which each has a
+//! *generation*. [`Fences`] passes every call, message and timeout to its series, and `series.rs`
+//! has the protocol. All that waits here counts against the job's `memory_limit`.
 
+mod exchange;
+mod inbox;
+mod members;
+mod message;
 mod plan;
-mod waiting;
+mod policy;
+mod rescues;
+mod series;
+#[cfg(test)]
+mod tests;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
+pub use self::message::{FenceId, FenceName, Outcome, Step, Summary, Waiting};
 pub use self::plan::Plan;
-use self::waiting::Entries;
-pub use self::waiting::Waiting;
-use crate::client::call::{Answer, Collect, Fence, Operation, Reply, RequestId};
+use self::policy::Policy;
+pub use self::policy::TREE_BYTES;
+use self::rescues::Rescues;
+use self::series::{Context, History, Series};
+use crate::client::call::{Fence, Reply, RequestId};
 use crate::error::{Result, invalid};
 use crate::job::participants::Participants;
 use crate::job::world::World;
 use crate::job::{NodeId, Process};
 use crate::limits;
-use crate::store::block;
 use crate::store::table::KeyTable;
-use crate::util::chunks::{Chunks, total_length};
+use crate::util::chunks::Chunks;
 use crate::util::time::{Time, Timers};
 
-/// Up to this many bytes in all travel on the tree. `cargo bench --bench scale` shows the crossover.
-pub const TREE_BYTES: u64 = 32 << 10;
-/// In the first fence of a series, as much again travels on the tree for every so many nodes.
-const COLD_NODES: u64 = 16;
-
-/// Names a series of fences.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct FenceId([u8; 16]);
-
-impl FenceId {
-    /// The same on every node.
-    pub fn new(operation: &Operation, participants: &Participants) -> Self {
-        let name = postcard::to_stdvec(&(operation, participants)).expect("names can be encoded");
-        let digest = Sha256::digest(name);
-        Self(std::array::from_fn(|index| digest[index]))
-    }
-}
-
-/// Names one fence.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct FenceName {
-    /// Its series.
-    pub id: FenceId,
-    /// How many of the series came before it.
-    pub generation: u64,
-}
-
-impl FenceName {
-    /// Sorts before every other.
-    pub const FIRST: Self = Self {
-        id: FenceId([0; 16]),
-        generation: 0,
-    };
-}
-
-/// What the nodes of a fence tell each other. Blocks of data travel beside it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Step {
-    /// Up: all ranks of my subtree are in.
-    Arrive(Summary),
-    /// Down: all ranks are in.
-    Release(Outcome, u64),
-    /// One round of the exchange.
-    Exchange(u32),
-    /// Up: a rank's timeout has passed, so take my arrival back unless it is too late.
-    Withdraw,
-    /// Down: it was not too late.
-    Withdrawn,
-}
-
-/// The data of a subtree.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Summary {
-    /// How much changed since the last fence of the series that collected.
-    bytes: u64,
-    collect: Collect,
-    /// Whether all of it travels with this message.
-    attached: bool,
-}
-
-/// The root's decision about the data.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Outcome {
-    /// It travels with the release.
-    Attached,
-    /// An exchange follows.
-    Exchange,
-    /// It stays where it is.
-    Left,
-}
+/// Roughly what a series costs for the rest of the job, and what it costs on top while it is active.
+const HISTORY_BYTES: usize = 128;
+const ACTIVE_BYTES: usize = 3 << 10;
 
 /// Work for the node.
 #[derive(Debug)]
@@ -116,62 +58,25 @@ pub enum Output {
     Waiting(Waiting),
     /// For the hub: nobody here waits for it any more.
     Resumed(FenceName),
-    /// For the hub, which is completing a fence without its dead ranks: all of ours that live are in.
+    /// For the hub, which is completing a fence without its dead ranks: our living ones are all in.
     Ready(FenceName),
     /// For the timeline: a fence that our first rank entered at this time is over.
     Finished(Time),
-}
-
-/// What is remembered of a series between its fences.
-#[derive(Clone, Copy, Debug, Default)]
-struct Series {
-    generation: u64,
-    /// Every participant has our changes up to this version.
-    shared: u64,
-}
-
-#[derive(Debug, Default)]
-enum Phase {
-    #[default]
-    Gathering,
-    /// Our parent knows that we are in.
-    Arrived { withdrawing: bool },
-    /// `held` has our block, then what each round brought, each with its number of blocks.
-    Exchanging {
-        held: Vec<(u64, Chunks)>,
-        serial: u64,
-    },
-}
-
-/// A series that has ranks or messages waiting.
-#[derive(Debug, Default)]
-struct Active {
-    /// Known once a rank of ours has entered.
-    entries: Option<Entries>,
-    phase: Phase,
-    /// The version that our block for this generation is current to.
-    version: u64,
-    arrivals: BTreeMap<(u64, NodeId), (Summary, Bytes)>,
-    rounds: BTreeMap<(u64, u32), Bytes>,
-    withdrawing: Vec<NodeId>,
 }
 
 /// All the fences of one node.
 #[derive(Debug)]
 pub struct Fences {
     us: NodeId,
-    tree_bytes: u64,
-    budget: u64,
-    series: FxHashMap<FenceId, Series>,
-    active: BTreeMap<FenceId, Active>,
-    /// Series that have moved on since the hub was last told.
-    unreported: std::collections::BTreeSet<FenceId>,
-    /// Fences that the hub is completing, and the ranks of ours that take part.
-    rescues: BTreeMap<FenceName, Vec<Process>>,
-    dead: std::collections::BTreeSet<Process>,
-    /// Bytes of messages that came early.
-    held: usize,
+    policy: Policy,
+    /// Every series that has ever been active.
+    histories: FxHashMap<FenceId, History>,
+    active: FxHashMap<FenceId, Series>,
+    /// Series that have moved on since [`Self::take_progress`].
+    unreported: BTreeSet<FenceId>,
+    rescues: Rescues,
     released: u32,
+    /// At most one for each active series.
     timers: Timers<FenceId>,
     outputs: VecDeque<Output>,
 }
@@ -181,22 +86,19 @@ impl Fences {
     pub fn new(us: NodeId, tree_bytes: u64, budget: usize) -> Self {
         Self {
             us,
-            tree_bytes: tree_bytes.min(budget as u64),
-            budget: budget as u64,
-            series: FxHashMap::default(),
-            active: BTreeMap::new(),
-            unreported: Default::default(),
-            rescues: BTreeMap::new(),
-            dead: Default::default(),
-            held: 0,
+            policy: Policy::new(tree_bytes, budget as u64),
+            histories: FxHashMap::default(),
+            active: FxHashMap::default(),
+            unreported: BTreeSet::new(),
+            rescues: Rescues::default(),
             released: 0,
             timers: Timers::default(),
             outputs: VecDeque::new(),
         }
     }
 
-    /// A rank of ours enters a fence.
-    pub fn enter(
+    /// One of our ranks enters a fence.
+    pub fn handle_call(
         &mut self,
         caller: Process,
         request: RequestId,
@@ -209,20 +111,13 @@ impl Fences {
             return Err(invalid("a rank cannot enter a fence that leaves it out"));
         }
         let id = FenceId::new(&fence.operation, &fence.participants);
-        if self
-            .active
-            .get(&id)
-            .is_none_or(|active| active.entries.is_none())
-        {
-            let entries = Entries::new(&fence, world, self.us)?;
-            self.activate(id)?.entries = Some(entries);
-        }
-        self.wait(id, caller, request, &fence, now);
-        self.progress(id, table)
+        self.with_series(id, table, |series, context| {
+            series.handle_call(caller, request, &fence, world, context, now)
+        })
     }
 
     /// A message from another node.
-    pub fn receive(
+    pub fn handle_message(
         &mut self,
         from: NodeId,
         name: FenceName,
@@ -231,51 +126,55 @@ impl Fences {
         table: &mut KeyTable,
         now: Time,
     ) -> Result<()> {
-        let FenceName { id, generation } = name;
-        let current = self.series(id).generation;
-        if generation < current {
+        if name.generation < self.history(name.id).generation {
             return Ok(());
         }
-        self.held += data.len() + size_of::<Bytes>();
-        table.check_room(self.held)?;
-        let active = self.activate(id)?;
-        let unused = match (step, &mut active.phase) {
-            (Step::Arrive(summary), _) => active
-                .arrivals
-                .insert((generation, from), (summary, data))
-                .map(|old| old.1),
-            (Step::Exchange(round), _) => active.rounds.insert((generation, round), data),
-            (Step::Release(outcome, serial), Phase::Arrived { .. }) if generation == current => {
-                self.release(name, outcome, serial, vec![data.clone()], table)?;
-                Some(data)
-            }
-            (Step::Withdraw, _) => {
-                self.withdraw_child(name, from);
-                Some(data)
-            }
-            (Step::Withdrawn, Phase::Arrived { .. }) if generation == current => {
-                self.withdrawn(name, now);
-                Some(data)
-            }
-            _ => Some(data),
-        };
-        self.let_go(unused);
-        self.progress(id, table)
-    }
-
-    /// The version up to which every participant of a series has our keys.
-    pub fn shared(&self, id: FenceId) -> u64 {
-        self.series(id).shared
-    }
-
-    /// The next generation of each series that has moved on since the last call.
-    pub fn take_progress(&mut self) -> Vec<FenceName> {
-        let ids = std::mem::take(&mut self.unreported).into_iter();
-        ids.map(|id| FenceName {
-            id,
-            generation: self.series(id).generation,
+        self.with_series(name.id, table, |series, context| {
+            series.handle_message(from, name.generation, step, data, context, now)
         })
-        .collect()
+    }
+
+    /// Notes that one of our ranks will enter no more fences, or that it is back.
+    pub fn set_dead(&mut self, rank: Process, is_dead: bool) {
+        self.rescues.set_dead(rank, is_dead);
+        self.report_ready_rescues();
+    }
+
+    /// The hub asks for [`Output::Ready`] once our living ranks are all in a fence that lacks a rank.
+    pub fn handle_rescue(
+        &mut self,
+        name: FenceName,
+        participants: &Participants,
+        world: &World,
+    ) -> Result<()> {
+        self.rescues
+            .insert(name, members::own_ranks(participants, world, self.us))?;
+        self.report_ready_rescues();
+        Ok(())
+    }
+
+    /// The hub has found the living ranks of every node in such a fence, which ends it.
+    pub fn handle_resolve(&mut self, name: FenceName, table: &mut KeyTable) -> Result<()> {
+        if name.generation != self.history(name.id).generation {
+            return Ok(());
+        }
+        self.with_series(name.id, table, Series::handle_resolve)
+    }
+
+    /// Does all that is due.
+    pub fn handle_timeout(&mut self, table: &mut KeyTable, now: Time) -> Result<()> {
+        while let Some(id) = self.timers.due(now) {
+            self.with_series(id, table, |series, context| {
+                series.handle_timeout(context, now);
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+
+    /// When [`Self::handle_timeout`] is next needed.
+    pub fn poll_timeout(&self) -> Option<Time> {
+        self.timers.next()
     }
 
     /// The next piece of work.
@@ -283,248 +182,87 @@ impl Fences {
         self.outputs.pop_front()
     }
 
-    fn series(&self, id: FenceId) -> Series {
-        self.series.get(&id).copied().unwrap_or_default()
-    }
-
-    fn activate(&mut self, id: FenceId) -> Result<&mut Active> {
-        limits::check("open fences", self.active.len(), limits::PENDING)?;
-        limits::check(
-            "different fences",
-            self.series.len(),
-            limits::RANKS as usize,
-        )?;
-        Ok(self.active.entry(id).or_default())
-    }
-
-    fn let_go(&mut self, data: impl IntoIterator<Item = Bytes>) {
-        self.held -= data
+    /// The next generation of each series that has moved on since the last call.
+    pub fn take_progress(&mut self) -> Vec<FenceName> {
+        std::mem::take(&mut self.unreported)
             .into_iter()
-            .map(|data| data.len() + size_of::<Bytes>())
-            .sum::<usize>();
-    }
-
-    /// Takes every step that has become possible.
-    fn progress(&mut self, id: FenceId, table: &mut KeyTable) -> Result<()> {
-        loop {
-            let name = FenceName {
+            .map(|id| FenceName {
                 id,
-                generation: self.series(id).generation,
-            };
-            let moved = match self.active.get(&id).map(|active| &active.phase) {
-                Some(Phase::Gathering) => self.gather(name, table)?,
-                Some(Phase::Exchanging { .. }) => self.exchange(name, table)?,
-                _ => false,
-            };
-            if !moved {
-                break;
-            }
-        }
-        self.check_rescues();
-        let is_idle = |active: &Active| {
-            active.entries.as_ref().is_none_or(Entries::is_empty)
-                && active.arrivals.is_empty()
-                && active.rounds.is_empty()
-        };
-        if self.active.get(&id).is_some_and(is_idle) {
-            self.active.remove(&id);
-        }
-        Ok(())
+                generation: self.history(id).generation,
+            })
+            .collect()
     }
 
-    /// Once our ranks and children are all in, tells our parent or, at the root, releases them.
-    fn gather(&mut self, name: FenceName, table: &mut KeyTable) -> Result<bool> {
-        let shared = self.series(name.id).shared;
-        let Some(active) = self.active.get_mut(&name.id) else {
-            return Ok(false);
-        };
-        let Some(entries) = active.entries.as_ref().filter(|entries| entries.all_in()) else {
-            return Ok(false);
-        };
-        let arrivals = entries
-            .plan
-            .children()
-            .map(|child| active.arrivals.get(&(name.generation, child)));
-        let Some(arrivals) = arrivals.collect::<Option<Vec<_>>>() else {
-            return Ok(false);
-        };
-
-        let mut data = if entries.plan.count() > 1 {
-            table.changes(self.us, entries.ranks(), shared)
-        } else {
-            None
-        }
-        .unwrap_or_default();
-        let (bytes, collect) = (total_length(&data) as u64, entries.collect());
-        // Data that nobody asked for comes too if it is sure to fit, which saves fetching it later.
-        let mut summary = Summary {
-            bytes,
-            collect,
-            attached: collect > Collect::No || bytes * entries.plan.count() <= self.tree_bytes,
-        };
-        for (child, block) in arrivals {
-            summary.bytes = summary.bytes.saturating_add(child.bytes);
-            summary.collect = summary.collect.max(child.collect);
-            summary.attached &= child.attached;
-            data.push(block.clone());
-        }
-        // A first exchange also has to open its links, which the hub pays for with every node.
-        let factor = if name.generation == 0 {
-            entries.plan.count().div_ceil(COLD_NODES)
-        } else {
-            1
-        };
-        summary.attached &=
-            summary.bytes <= self.tree_bytes.saturating_mul(factor).min(self.budget);
-        let data = if summary.attached {
-            vec![data.concat().into()]
-        } else {
-            Vec::new()
-        };
-        (active.phase, active.version) = (Phase::Arrived { withdrawing: false }, table.version());
-
-        if let Some(parent) = entries.plan.parent() {
-            self.outputs
-                .push_back(Output::Send(parent, name, Step::Arrive(summary), data));
-            return Ok(false);
-        }
-        let outcome = match summary.collect {
-            _ if summary.attached => Outcome::Attached,
-            Collect::Yes if summary.bytes <= self.budget => Outcome::Exchange,
-            Collect::Always => Outcome::Exchange,
-            _ => Outcome::Left,
-        };
-        self.released += 1;
-        let serial = u64::from(self.us.0 + 1) << 32 | u64::from(self.released);
-        self.release(name, outcome, serial, data, table)
-            .map(|()| true)
+    fn history(&self, id: FenceId) -> History {
+        self.histories.get(&id).copied().unwrap_or_default()
     }
 
-    fn release(
+    /// Lets a series handle one input, and brings its history and timer up to date.
+    fn with_series(
         &mut self,
-        name: FenceName,
-        outcome: Outcome,
-        serial: u64,
-        data: Chunks,
+        id: FenceId,
         table: &mut KeyTable,
+        handle: impl FnOnce(&mut Series, &mut Context<'_>) -> Result<()>,
     ) -> Result<()> {
-        let shared = self.series(name.id).shared;
-        let Some(active) = self.active.get_mut(&name.id) else {
-            return Ok(());
+        let mut series = match self.active.remove(&id) {
+            Some(series) => series,
+            None => self.activate(id, table)?,
         };
-        let Some(entries) = &active.entries else {
-            return Ok(());
+        let generation = series.history().generation;
+        if let Some(time) = series.poll_timeout() {
+            self.timers.cancel(time, id);
+        }
+
+        let mut context = Context {
+            us: self.us,
+            policy: self.policy,
+            table,
+            outputs: &mut self.outputs,
+            released: &mut self.released,
         };
-        let step = Step::Release(outcome, serial);
-        self.outputs.extend(
-            entries
-                .plan
-                .children()
-                .map(|child| Output::Send(child, name, step, data.clone())),
-        );
-        if outcome != Outcome::Exchange {
-            let data = (outcome == Outcome::Attached).then_some(data);
-            return self.finish(name, data, Ok(Answer::Fenced(serial)), table);
+        let result =
+            handle(&mut series, &mut context).and_then(|()| series.make_progress(&mut context));
+
+        if series.history().generation != generation {
+            self.histories.insert(id, series.history());
+            self.unreported.insert(id);
         }
-        let block = table
-            .changes(self.us, entries.ranks(), shared)
-            .unwrap_or_else(|| block::empty(self.us));
-        let partners = (0..).map_while(|round| entries.plan.exchange(round));
-        self.outputs
-            .extend(partners.map(|(partner, _)| Output::Open(partner)));
-        if let Some((partner, _)) = entries.plan.exchange(0) {
-            self.outputs.push_back(Output::Send(
-                partner,
-                name,
-                Step::Exchange(0),
-                block.clone(),
-            ));
+        if !series.is_idle() {
+            if let Some(time) = series.poll_timeout() {
+                self.timers.set(time, id);
+            }
+            self.active.insert(id, series);
         }
-        (active.phase, active.version) = (
-            Phase::Exchanging {
-                held: vec![(1, block)],
-                serial,
-            },
-            table.version(),
-        );
-        Ok(())
+        self.report_ready_rescues();
+        result
     }
 
-    /// Takes in the round that is due, and sends the next. What we hold doubles with each.
-    fn exchange(&mut self, name: FenceName, table: &mut KeyTable) -> Result<bool> {
-        let Some(Active {
-            entries: Some(entries),
-            phase: Phase::Exchanging { held, serial },
-            rounds,
-            ..
-        }) = self.active.get_mut(&name.id)
-        else {
-            return Ok(false);
-        };
-        let round = held.len() as u32 - 1;
-        let Some((_, blocks)) = entries.plan.exchange(round) else {
-            let (data, serial) = (
-                held.drain(1..).flat_map(|(_, chunks)| chunks).collect(),
-                *serial,
-            );
-            return self
-                .finish(name, Some(data), Ok(Answer::Fenced(serial)), table)
-                .map(|()| true);
-        };
-        let Some(data) = rounds.get(&(name.generation, round)) else {
-            return Ok(false);
-        };
-        held.push((blocks, vec![data.clone()]));
-        if let Some((partner, mut wanted)) = entries.plan.exchange(round + 1) {
-            let mut data = Vec::new();
-            for (blocks, chunks) in held.iter() {
-                match wanted {
-                    0 => break,
-                    _ if wanted >= *blocks => data.extend_from_slice(chunks),
-                    _ => data.push(block::first(&chunks[0], wanted)?),
-                }
-                wanted = wanted.saturating_sub(*blocks);
+    fn activate(&mut self, id: FenceId, table: &mut KeyTable) -> Result<Series> {
+        limits::check("open fences", self.active.len(), limits::PENDING)?;
+        let history = match self.histories.get(&id) {
+            Some(history) => *history,
+            None => {
+                table.charge(HISTORY_BYTES)?;
+                *self.histories.entry(id).or_default()
             }
-            self.outputs
-                .push_back(Output::Send(partner, name, Step::Exchange(round + 1), data));
-        }
-        Ok(true)
+        };
+        Ok(Series::new(id, history, table.reserve(ACTIVE_BYTES)?))
     }
 
-    /// Ends the current generation. Without `data`, our copies of others' keys may now be old.
-    fn finish(
-        &mut self,
-        name: FenceName,
-        data: Option<Chunks>,
-        reply: Reply,
-        table: &mut KeyTable,
-    ) -> Result<()> {
-        let series = self.series.entry(name.id).or_default();
-        series.generation = name.generation + 1;
-        self.unreported.insert(name.id);
-        let Some(active) = self.active.get_mut(&name.id) else {
-            return Ok(());
-        };
-        match (data, &active.entries) {
-            (Some(data), Some(entries)) => {
-                series.shared = active.version;
-                table.collected(self.us, &entries.participants, data)?;
+    fn report_ready_rescues(&mut self) {
+        let mut ready = Vec::new();
+        for (name, mut living) in self.rescues.iter() {
+            let current = self.history(name.id).generation;
+            let series = self.active.get(&name.id);
+            let has_entered = |rank| series.is_some_and(|series| series.has_entered(rank));
+            if name.generation < current || (name.generation == current && living.all(has_entered))
+            {
+                ready.push(name);
             }
-            _ => table.expire(),
         }
-        active.phase = Phase::Gathering;
-        active.withdrawing.clear();
-        let later_arrivals = active.arrivals.split_off(&(series.generation, NodeId(0)));
-        let later_rounds = active.rounds.split_off(&(series.generation, 0));
-        let arrivals = std::mem::replace(&mut active.arrivals, later_arrivals);
-        let rounds = std::mem::replace(&mut active.rounds, later_rounds);
-        self.let_go(
-            arrivals
-                .into_values()
-                .map(|(_, data)| data)
-                .chain(rounds.into_values()),
-        );
-        self.answer(name, reply);
-        Ok(())
+        for name in ready {
+            self.rescues.remove(name);
+            self.outputs.push_back(Output::Ready(name));
+        }
     }
 }

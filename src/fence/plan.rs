@@ -18,13 +18,17 @@ pub struct Plan {
 impl Plan {
     /// `None` if we are not among the nodes.
     pub fn new(nodes: Vec<Range<u32>>, us: NodeId) -> Option<Self> {
-        let range = nodes.iter().position(|range| range.contains(&us.0))?;
-        let count =
-            |ranges: &[Range<u32>]| ranges.iter().map(|range| range.len() as u64).sum::<u64>();
-        let position = count(&nodes[..range]) + u64::from(us.0 - nodes[range].start);
+        let mut position = None;
+        let mut count = 0;
+        for range in &nodes {
+            if range.contains(&us.0) {
+                position = Some(count + u64::from(us.0 - range.start));
+            }
+            count += range.len() as u64;
+        }
         Some(Self {
-            position,
-            count: count(&nodes),
+            position: position?,
+            count,
             nodes,
         })
     }

@@ -142,14 +142,14 @@ impl Node {
             Call::Disconnected => self
                 .ranks
                 .record_fence(caller?.rank, &Operation::Disconnect),
-            Call::Commit(entries) => self.store.commit(caller?, entries, now)?,
+            Call::Commit(entries) => self.store.handle_commit(caller?, entries, now)?,
             Call::Fence(fence) => {
                 self.handle_fence(request, caller?, fence, now)?;
                 return Ok(None);
             }
             Call::Get(get) => {
                 let world = &self.here.world;
-                self.store.get(caller?, request, get, world, now)?;
+                self.store.handle_get(caller?, request, get, world, now)?;
                 return Ok(None);
             }
             Call::Ask(question) => {
@@ -160,7 +160,7 @@ impl Node {
             Call::Print(print) => self.forward(&ToHub::Print(print), now)?,
             Call::Subscribe(codes) => self.notifications.subscribe(request, caller?, codes)?,
             Call::Unsubscribe(codes) => self.notifications.unsubscribe(client, &codes),
-            Call::Cleanup(paths) => self.cleanups.add(paths, &mut self.store.table)?,
+            Call::Cleanup(paths) => self.cleanups.add(paths, self.store.table_mut())?,
             Call::Abort { .. } if self.ended.is_some() => {}
             Call::Abort { status, message } => {
                 self.handle_abort(request, caller?.rank, status, &message, now)?;
@@ -181,12 +181,13 @@ impl Node {
         self.store.mark_committed(caller, now)?;
         // Only with the new values can other nodes see that their libpmix clients hold old ones.
         let is_pmix = self.clients.protocol(request.client) == Some(Protocol::Pmix);
-        if is_pmix && self.store.table.has_overwrites() {
+        if is_pmix && self.store.table().has_overwrites() {
             fence.collect = fence.collect.max(Collect::Yes);
         }
         self.ranks.record_fence(caller.rank, &fence.operation);
-        let (world, table) = (&self.here.world, &mut self.store.table);
-        self.fences.enter(caller, request, fence, world, table, now)
+        let (world, table) = (&self.here.world, self.store.table_mut());
+        self.fences
+            .handle_call(caller, request, fence, world, table, now)
     }
 
     fn handle_abort(

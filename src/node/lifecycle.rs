@@ -43,12 +43,13 @@ impl Node {
         self.joins.handle_exit(rank);
         self.fences.set_dead(process, true);
         if self.ranks.running() == 1 {
-            self.store.end_neighbour_waits(now)?;
+            self.store.end_neighbour_waits(now);
         }
         // Whoever waits for a rank that failed keeps waiting, so that the hub can say why.
         let continues = self.settings.on_failure == OnFailure::Continue;
         let ends_waits = stage == Stage::Finalized || continues;
-        self.store.set_ended(process, ends_waits, now)
+        self.store.set_ended(process, ends_waits, now);
+        Ok(())
     }
 
     /// Takes every rank that is still running to have exited.
@@ -348,12 +349,10 @@ impl Node {
                 continue;
             }
             let world = &self.here.world;
-            let Some(key) = self.store.overwritten_key(owner, copy.version, world)? else {
+            let (version, only) = (copy.version, copy.only_key.as_ref());
+            let Some(key) = self.store.overwritten_key(owner, version, only, world) else {
                 continue;
             };
-            if copy.only_key.is_some_and(|held| held != key) {
-                continue;
-            }
             let text = format!(
                 "{} ended with an old value of the key {:?} of {}, because its libpmix keeps what it \
                  has read; get a key that changes with PMIX_GET_REFRESH_CACHE",
@@ -415,7 +414,7 @@ impl Node {
         let mut keys = None;
         if has_others && self.ended.is_none() {
             let ranks = self.ranks.all().map(|rank| namespace.process(rank));
-            keys = self.store.table.changes(self.here.node, ranks, 0);
+            keys = self.store.table().changes(self.here.node, ranks, 0);
         }
         let mut askers = self.store.take_askers();
         askers.extend(self.messaging.senders());

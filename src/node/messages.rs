@@ -103,7 +103,7 @@ impl Node {
         if self.here.world.get(namespace.id).is_none() {
             let encoded = total_length(&encode(namespace, Vec::new()));
             let job_data = namespace.layout.size() as usize * JOB_DATA_PER_RANK;
-            self.store.table.charge(encoded + job_data)?;
+            self.store.table_mut().charge(encoded + job_data)?;
         }
         self.here.world.insert(namespace.clone())
     }
@@ -117,11 +117,12 @@ impl Node {
     ) -> Result<()> {
         match message {
             ToPeer::Fence(name, step) => {
-                let table = &mut self.store.table;
-                self.fences.receive(from, name, step, payload, table, now)
+                let table = self.store.table_mut();
+                self.fences
+                    .handle_message(from, name, step, payload, table, now)
             }
-            ToPeer::Fetch(fetch) => self.store.serve(from, fetch, now),
-            ToPeer::Fetched(id) => self.store.fetched(id, payload, &self.here.world),
+            ToPeer::Fetch(fetch) => self.store.handle_fetch(from, fetch, now),
+            ToPeer::Fetched(id) => self.store.handle_fetched(id, payload, &self.here.world),
             ToPeer::Messaging(packet) => self.messaging.handle_packet(from, packet, payload),
         }
     }
@@ -138,12 +139,12 @@ impl Node {
             ToNode::Located(node, endpoints) => self.links.set_endpoints(node, endpoints, now),
             ToNode::Departed(node) => {
                 self.links.forget(node);
-                self.store.departed(node);
+                self.store.handle_departure(node);
                 self.messaging.forget(node);
             }
             ToNode::Relay(node) => self.links.handle_relayed(node, &payload, now),
-            ToNode::Seek(asker, fetch) => self.store.serve(asker, fetch, now)?,
-            ToNode::Fetched(id) => self.store.fetched(id, payload, &self.here.world)?,
+            ToNode::Seek(asker, fetch) => self.store.handle_fetch(asker, fetch, now)?,
+            ToNode::Fetched(id) => self.store.handle_fetched(id, payload, &self.here.world)?,
             ToNode::Answer(request, reply) => {
                 if let Ok(Answer::Namespace(namespace)) = &reply {
                     self.learn_namespace(namespace)?;
@@ -158,9 +159,10 @@ impl Node {
                 self.send_to_hub(&ToHub::Joined(Participants::of(joined)), now);
             }
             ToNode::Rescue(name, participants) => {
-                self.fences.rescue(name, &participants, &self.here.world)?;
+                self.fences
+                    .handle_rescue(name, &participants, &self.here.world)?;
             }
-            ToNode::Resolve(name) => self.fences.resolve(name, &mut self.store.table)?,
+            ToNode::Resolve(name) => self.fences.handle_resolve(name, self.store.table_mut())?,
             ToNode::End(status, message) => {
                 self.end(status, ErrorKind::Ended.because(one_line(&message)), true);
             }

@@ -336,9 +336,9 @@ impl Node {
         } else if let Some((request, reply)) = self.replies.pop_front() {
             self.deliver(request, reply, now);
         } else if is_due(self.fences.poll_timeout()) {
-            self.fences.advance(&mut self.store.table, now)?;
+            self.fences.handle_timeout(self.store.table_mut(), now)?;
         } else if is_due(self.store.poll_timeout()) {
-            self.store.advance(now)?;
+            self.store.handle_timeout(now);
         } else if is_due(self.waits.poll_timeout()) {
             self.report_long_waits(now);
         } else if !self.advance_ranks(now) {

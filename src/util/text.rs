@@ -1,7 +1,5 @@
 //! Text that comes from people, and text that goes to them.
 
-use std::fmt::Write;
-
 /// The lines of a file as people save it, numbered from 1: without a byte order mark, comments,
 /// surrounding white space or blank lines.
 pub fn meaningful_lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
@@ -27,20 +25,20 @@ pub fn one_line(text: &str) -> String {
 
 /// Ascending numbers as `0-3,8`.
 pub fn ranges(numbers: impl IntoIterator<Item = u32>) -> String {
-    let mut text = String::new();
+    let mut ranges = Vec::new();
     let mut numbers = numbers.into_iter().peekable();
     while let Some(first) = numbers.next() {
         let mut last = first;
         while let Some(next) = numbers.next_if(|next| next.checked_sub(1) == Some(last)) {
             last = next;
         }
-        let comma = if text.is_empty() { "" } else { "," };
-        let _ = match last == first {
-            true => write!(text, "{comma}{first}"),
-            false => write!(text, "{comma}{first}-{last}"),
-        };
+        if last == first {
+            ranges.push(first.to_string());
+        } else {
+            ranges.push(format!("{first}-{last}"));
+        }
     }
-    text
+    ranges.join(",")
 }
 
 /// Items separated by commas.
@@ -68,7 +66,7 @@ mod tests {
     }
 
     #[test]
-    fn neighbours_fold_into_ranges() {
+    fn consecutive_numbers_become_ranges() {
         assert_eq!(ranges([0, 1, 2, 5, 7, 8]), "0-2,5,7-8");
     }
 }

@@ -27,6 +27,7 @@ mod network;
 mod deaths;
 mod environments;
 mod faults;
+mod memory;
 mod mpi;
 #[cfg(feature = "newer-slurm")]
 mod newer_slurm;
