@@ -27,10 +27,13 @@ test: needs-test
 	$(CARGO) test --locked --features $(FEATURES) --no-fail-fast \
 		$(if $(as_root),--config 'target."cfg(unix)".runner = "$(CURDIR)/$(as_root)"') $(ONLY)
 
-bench: needs-bench build
+# The simulation changes the features of the library's dependencies, so one command builds it with the rest.
+simulation = $(if $(filter scale,$(or $(ONLY),scale)),--bench scale)
+bench: needs-bench
+	$(CARGO) build --locked --release --lib --bins $(simulation)
 	$(as_root) scripts/install-clients
-	$(if $(filter scale,$(or $(ONLY),scale)),$(CARGO) bench --locked --bench scale >$(target)/release/scale.csv)
-	$(as_root) /usr/bin/python3 -B bench $(target)/release $(ONLY)
+	$(if $(simulation),$(CARGO) bench --locked $(simulation) >$(target)/release/scale.csv)
+	$(as_root) /usr/bin/python3 -B benches $(target)/release $(ONLY)
 
 needs-%:
 	@scripts/install-packages $*

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from measure import Contender, Sample, table, verdict
+from measure import Contender, Sample, table
 from testbed import OURS, Cluster, Shape, Testbed
 
 # Bytes, and as many messages as take about a tenth of a second.
@@ -43,13 +43,13 @@ def exchange(testbed: Testbed) -> str:
                 if mode == "stream":
                     mine, theirs = (Sample([size / each for each in sample.values]) for sample in (mine, theirs))
                 ratio = mine.median / theirs.median
-                judged = (
-                    [f"{ratio:.0%}", "from 85%", verdict(ratio >= 0.85)]
-                    if mode == "stream"
-                    else [f"{ratio:.2f}x", "within 1.25x", verdict(ratio <= 1.25)]
-                )
-                rows[mode].append([label, path, mine, rival_name, theirs, *judged])
-    columns = ["Path", "rollcall", "Against", "Its figure", "Ratio", "Target", ""]
+                if mode == "stream":
+                    figure, target, is_met = f"{ratio:.0%}", "from 85%", ratio >= 0.85
+                else:
+                    figure, target, is_met = f"{ratio:.2f}x", "within 1.25x", ratio <= 1.25
+                testbed.targets.check(f"{mode} of {label} over {path}", figure, target, is_met)
+                rows[mode].append([label, path, mine, rival_name, theirs, figure])
+    columns = ["Path", "rollcall", "Against", "Its figure", "Ratio"]
     return "\n\n".join(
         [table(["Latency, µs", *columns], rows["ping-pong"]), table(["Bandwidth, MB/s", *columns], rows["stream"])]
     )

@@ -7,12 +7,12 @@ import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from measure import Contender, Sample, race
+from measure import Contender, Sample, Targets, race
 
 ROOT = Path(__file__).resolve().parent.parent
 OURS = "pmix_rollcall"
@@ -88,9 +88,9 @@ class Cluster:
 
         return contender
 
-    def reported(self, line: str, field: str = "round") -> Contender:
-        """A figure that the program prints itself, as `field=figure`."""
-        return lambda: float(re.findall(rf"\b{field}=(\S+)", self.run(line).output)[0])
+    def reported(self, line: str, name: str = "round") -> Contender:
+        """A figure that the program prints itself, as `name=figure`."""
+        return lambda: float(re.findall(rf"\b{name}=(\S+)", self.run(line).output)[0])
 
 
 @dataclass
@@ -100,6 +100,7 @@ class Testbed:
     stage: Path
     runs: int | None
     cleanup: ExitStack
+    targets: Targets = field(default_factory=Targets)
 
     @staticmethod
     @contextmanager
@@ -138,9 +139,9 @@ class Testbed:
         return str(path)
 
     def compile(self, name: str, *sources: str) -> str:
-        """Builds files of bench/programs, with librollcall for those that call it, and returns the program's path."""
+        """Builds files of benches/programs, with librollcall for those that call it, and returns the program's path."""
         library, program = self.stage / "librollcall.so.0", self.stage / name
-        files = [ROOT / "bench/programs" / source for source in sources]
+        files = [ROOT / "benches/programs" / source for source in sources]
         options = ["-O2", "-Wall", f"-I{ROOT}/include", f"-Wl,--as-needed,-rpath,{self.stage}"]
         subprocess.run(["cc", *options, *files, library, "-o", program], check=True)
         return str(program)

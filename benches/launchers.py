@@ -1,6 +1,6 @@
 """`rollcall run` on one machine, against the MPI libraries' own launchers."""
 
-from measure import Sample, gain, table
+from measure import Sample, table
 from testbed import CLIENTS, Testbed
 
 RIVALS = {
@@ -25,8 +25,9 @@ def launch(testbed: Testbed) -> str:
             job = f"-n {ranks} {testbed.program(program)} {arguments.format(ranks)}"
             lines = [f"{launcher} {job}" for launcher in [rollcall(testbed), RIVALS[rival]]]
             ours, theirs = testbed.race(15, {line: testbed.cluster.elapsed(line) for line in lines}).values()
-            rows.append([name, ranks, ours, rival, theirs, *gain(ours.median, theirs.median, target)])
-    return table(["Whole job, ms", "Ranks", "rollcall", "Rival", "Its time", "Gain", "Target", ""], rows)
+            gain = testbed.targets.gain(f"{name} on {ranks} ranks, against {rival}", ours.median, theirs.median, target)
+            rows.append([name, ranks, ours, rival, theirs, gain])
+    return table(["Whole job, ms", "Ranks", "rollcall", "Rival", "Its time", "Gain"], rows)
 
 
 def output(testbed: Testbed) -> str:
@@ -43,9 +44,9 @@ def output(testbed: Testbed) -> str:
     best = min(RIVALS, key=lambda name: heat[name].median)
     final = forward(1_000_000_000, 5, ["rollcall", best])
     cluster.run("rm /tmp/lines")
-    judged = gain(final["rollcall"].median, final[best].median, 1)
+    gain = testbed.targets.gain(f"1 GB of output, against {best}", final["rollcall"].median, final[best].median, 1)
     rows: list[list[object]] = [
-        ["40 MB", *heat.values(), "", "", ""],
-        ["1 GB", *(final.get(name, "") for name in launchers), *judged],
+        ["40 MB", *heat.values(), ""],
+        ["1 GB", *(final.get(name, "") for name in launchers), gain],
     ]
-    return table(["From 4 ranks, ms", *launchers, "Gain", "Target", ""], rows)
+    return table(["From 4 ranks, ms", *launchers, "Gain"], rows)

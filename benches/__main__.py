@@ -63,6 +63,8 @@ def main() -> None:
             text = SECTIONS[section](testbed)
             print(f"## {section} ({time.monotonic() - began:.0f} s)\n\n{text}\n", flush=True)
             rewrite(arguments.docs / "performance.md", section, text)
+        if testbed.targets.rows:
+            print(f"## targets\n\n{testbed.targets}")
 
 
 main()

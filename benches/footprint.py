@@ -5,7 +5,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from measure import gain, number, table, verdict
+from measure import number, table
 from testbed import OURS, Cluster, Shape, Testbed
 
 SHAPE = Shape(4, 4)
@@ -43,8 +43,9 @@ def footprint(testbed: Testbed) -> str:
         contenders = {plugin: partial(memory, cluster, plugin, line, fields) for plugin, line in programs.items()}
         floor, ours, stock = testbed.race(3, contenders).values()
         costs = ours.median - floor.median, stock.median - floor.median
-        sizes.append([name, floor, ours, stock, " / ".join(map(number, costs)), *gain(*costs, 3)])
-    header = [f"slurmstepd at {SHAPE}, kB", "`--mpi=none`", "rollcall", "`--mpi=pmix`", "Added", "Gain", "Target", ""]
+        gain = testbed.targets.gain(f"memory added to slurmstepd: {name.lower()}", *costs, 3)
+        sizes.append([name, floor, ours, stock, " / ".join(map(number, costs)), gain])
+    header = [f"slurmstepd at {SHAPE}, kB", "`--mpi=none`", "rollcall", "`--mpi=pmix`", "Added", "Gain"]
 
     waiting = f"{testbed.program('pmix/pmix_timeout')} none"
     contenders = {"none": partial(idle_cpu, cluster, cluster.srun("none", SHAPE), "sleep 2.5")}
@@ -53,9 +54,10 @@ def footprint(testbed: Testbed) -> str:
         contenders[path] = partial(idle_cpu, cluster, launcher, waiting)
     samples = testbed.race(2, contenders)
     floor = samples.pop("none")
-    rows = [
-        [f"{SHAPE}, {path}", floor, ours, "under 1,000 more", verdict(ours.median - floor.median < 1000)]
-        for path, ours in samples.items()
-    ]
-    idle = table(["Idle CPU, µs a second", "`--mpi=none`", "rollcall", "Target", ""], rows)
+    rows = []
+    for path, ours in samples.items():
+        added = ours.median - floor.median
+        testbed.targets.check(f"idle CPU added over {path}, µs a second", number(added), "under 1,000", added < 1000)
+        rows.append([f"{SHAPE}, {path}", floor, ours])
+    idle = table(["Idle CPU, µs a second", "`--mpi=none`", "rollcall"], rows)
     return f"{table(header, sizes)}\n\n{idle}"

@@ -1,7 +1,7 @@
 """Steps and fences under srun, against Slurm's own plugins."""
 
 import plots
-from measure import Sample, gain, number, table
+from measure import Sample, number, table
 from testbed import OURS, Shape, Testbed
 
 
@@ -19,17 +19,19 @@ def steps(testbed: Testbed) -> str:
         bars[str(shape)] = testbed.race(runs, contenders)
         floor, ours, stock = bars[str(shape)].values()
         costs = ours.median - floor.median, stock.median - floor.median
-        added.append([shape, floor, ours, stock, " / ".join(map(number, costs)), *gain(*costs, 10)])
+        gain = testbed.targets.gain(f"time added to a step at {shape}", *costs, 10)
+        added.append([shape, floor, ours, stock, " / ".join(map(number, costs)), gain])
     for shape in [Shape(16, 1), Shape(16, 4)]:
         lines = {plugin: f"{cluster.srun(plugin, shape)} {hello} {shape.ranks}" for plugin in [OURS, "pmix"]}
         ours, stock = testbed.race(9, {plugin: cluster.elapsed(line) for plugin, line in lines.items()}).values()
-        whole.append([shape, ours, stock, *gain(ours.median, stock.median, 2)])
-    header = ["`pmix_wireup`, ms", "`--mpi=none true`", "rollcall", "`--mpi=pmix`", "Added", "Gain", "Target", ""]
+        gain = testbed.targets.gain(f"a step of Open MPI at {shape}", ours.median, stock.median, 2)
+        whole.append([shape, ours, stock, gain])
+    header = ["`pmix_wireup`, ms", "`--mpi=none true`", "rollcall", "`--mpi=pmix`", "Added", "Gain"]
     return "\n\n".join(
         [
             plots.bars(testbed.docs, "steps", "Whole srun step of a PMIx wire-up, by nodes x ranks on each", bars),
             table(header, added),
-            table(["Open MPI `mpi_hello`, ms", "rollcall", "`--mpi=pmix`", "Gain", "Target", ""], whole),
+            table(["Open MPI `mpi_hello`, ms", "rollcall", "`--mpi=pmix`", "Gain"], whole),
         ]
     )
 
@@ -48,8 +50,10 @@ def rounds(testbed: Testbed) -> str:
         launchers |= {fence: f"SLURM_PMIX_FENCE={fence} {cluster.srun('pmix', shape)}" for fence in ["tree", "ring"]}
         contenders = {name: cluster.reported(f"{srun} {wireup} {mode} {count}") for name, srun in launchers.items()}
         ours, tree, ring = testbed.race(9, contenders).values()
-        rows.append([f"`{mode}`", shape, ours, tree, ring, *gain(ours.median, min(tree.median, ring.median), target)])
-    return table(["Round, µs", "Shape", "rollcall", "`pmix`, tree", "`pmix`, ring", "Gain", "Target", ""], rows)
+        best = min(tree.median, ring.median)
+        gain = testbed.targets.gain(f"a round of `{mode}` at {shape}", ours.median, best, target)
+        rows.append([f"`{mode}`", shape, ours, tree, ring, gain])
+    return table(["Round, µs", "Shape", "rollcall", "`pmix`, tree", "`pmix`, ring", "Gain"], rows)
 
 
 def pmi(testbed: Testbed) -> str:
@@ -67,7 +71,8 @@ def pmi(testbed: Testbed) -> str:
             program = f"{testbed.program(f'pmi/pmi{version}_wireup')} {shape.ranks} 10"
             contenders = {launcher: cluster.reported(f"{launcher} {program}") for launcher in launchers}
             ours, stock, other = testbed.race(5, contenders).values()
-            against_stock, against_hydra = gain(ours.median, stock.median, 2), gain(ours.median, other.median, 1)
-            rows.append([f"PMI-{version}", shape, ours, stock, *against_stock, other, *against_hydra])
-    judged = ["Gain", "Target", ""]
-    return table(["Round, µs", "Shape", "rollcall", "`--mpi=pmi2`", *judged, "Hydra", *judged], rows)
+            name = f"a round of PMI-{version} at {shape}"
+            over_stock = testbed.targets.gain(f"{name}, against pmi2", ours.median, stock.median, 2)
+            over_hydra = testbed.targets.gain(f"{name}, against Hydra", ours.median, other.median, 1)
+            rows.append([f"PMI-{version}", shape, ours, stock, over_stock, other, over_hydra])
+    return table(["Round, µs", "Shape", "rollcall", "`--mpi=pmi2`", "Gain", "Hydra", "Gain"], rows)

@@ -43,14 +43,23 @@ def race(runs: int, contenders: Mapping[str, Contender]) -> dict[str, Sample]:
     return samples
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "**missed**"
+class Targets:
+    """What the figures should reach. The benchmark prints this, and keeps it out of the manual."""
 
+    def __init__(self) -> None:
+        self.rows: list[list[str]] = []
 
-def gain(ours: float, theirs: float, target: float) -> list[str]:
-    """The columns `Gain`, `Target` and the verdict, for costs."""
-    factor = f"{theirs / ours:.2f}x" if ours > 0 else "no cost seen"
-    return [factor, f"{target:g}x", verdict(theirs > 0 and ours * target <= theirs)]
+    def check(self, name: str, figure: str, target: str, is_met: bool) -> None:
+        self.rows.append([name, figure, target, "met" if is_met else "**missed**"])
+
+    def gain(self, name: str, ours: float, theirs: float, target: float) -> str:
+        """Checks that a rival's cost is `target` times ours, and returns the factor for a column `Gain`."""
+        factor = f"{theirs / ours:.2f}x" if ours > 0 else "no cost seen"
+        self.check(name, factor, f"{target:g}x", theirs > 0 and ours * target <= theirs)
+        return factor
+
+    def __str__(self) -> str:
+        return table(["Measure", "Figure", "Target", ""], self.rows)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

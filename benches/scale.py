@@ -1,6 +1,7 @@
 """Many nodes: real ones on this machine, and far more in simulation."""
 
 import csv
+import textwrap
 
 import plots
 from measure import Sample, number, table
@@ -64,8 +65,8 @@ GROWTH = {
     "model_us": "Start-up in the model, µs",
     "node_cpu_us": "CPU of a node, µs",
     "node_kb": "Memory of a node, kB",
-    "hub_cpu_us": "CPU of the hub, µs",
-    "hub_kb": "Memory of the hub, kB",
+    "hub_cpu_us": "CPU of the launcher, µs",
+    "hub_kb": "Memory of the launcher, kB",
 }
 ALGORITHMS = {
     "nodes": "Nodes",
@@ -79,7 +80,7 @@ ALGORITHMS = {
 def simulated(testbed: Testbed) -> str:
     """Presents what `cargo bench --bench scale` printed into scale.csv."""
     lines = (testbed.build / "scale.csv").read_text().splitlines()
-    model = " ".join(line.lstrip("# ") for line in lines if line.startswith("#"))
+    model = textwrap.fill(" ".join(line.lstrip("# ") for line in lines if line.startswith("#")), 120)
     blocks = "\n".join(line for line in lines if not line.startswith("#")).strip().split("\n\n")
     growth, algorithms = (
         [{name: float(value) for name, value in row.items()} for row in csv.DictReader(block.splitlines())]

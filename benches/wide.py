@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from measure import Contender, number, table, verdict
+from measure import Contender, number, table
 from testbed import OURS, Cluster, Shape, Testbed
 
 
@@ -61,9 +61,11 @@ def faults(testbed: Testbed) -> str:
     contenders: dict[str, Contender] = {"open": step, "walled": walled, "leaves": partial(after_mark, cluster, leaves)}
     usual, behind, left = testbed.race(5, contenders).values()
     delay = behind.median - usual.median
-    rows: list[list[object]] = [
-        ["A step with no fault", usual, "", ""],
-        ["A firewall drops all between nodes", behind, f"under 500 more: {number(delay)}", verdict(delay < 500)],
-        ["From a rank's early exit to srun's", left, "under 2,000", verdict(left.median < 2000)],
+    testbed.targets.check("delay from a firewall, ms", number(delay), "under 500", delay < 500)
+    testbed.targets.check("from an early exit to srun's, ms", number(left.median), "under 2,000", left.median < 2000)
+    rows = [
+        ["A step with no fault", usual],
+        ["A firewall drops all between nodes", behind],
+        ["From a rank's early exit to srun's", left],
     ]
-    return table([f"{shape}, ms", "rollcall", "Target", ""], rows)
+    return table([f"{shape}, ms", "rollcall"], rows)
