@@ -1,7 +1,7 @@
 //! Jobs of up to 10,000 nodes and a million ranks, on the real core and a model of the network.
 //! Prints two CSV tables: how a job's costs grow, and the tree beside Bruck's exchange.
 
-#[allow(dead_code, unused_imports)]
+#[allow(dead_code, unused_imports, reason = "the tests use the rest of it")]
 #[path = "../tests/simulation/model/mod.rs"]
 mod model;
 
@@ -9,17 +9,21 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use model::{Model, Scenario, Simulation, Step};
-use rollcall::client::call::Collect;
-use rollcall::fence::TREE_BYTES;
-use rollcall::job::NodeId;
+use model::internals::{Collect, NodeId, TREE_BYTES};
+use model::{Scenario, Simulation, Step};
 
 const RANKS_PER_NODE: u32 = 100;
 /// All simulated nodes share this machine's memory, so they cannot each collect the default budget.
 const BUDGET: usize = 8 << 20;
+/// Between rounds the ranks wait for a multiple of this, so that they all enter the next fence at once.
+const PAUSE: Duration = Duration::from_secs(5);
+/// The number of a round's fence among the steps of a rank, after its join and its put.
+const FIRST_FENCE: usize = 2;
+const STEPS_PER_ROUND: usize = 3;
 
 static FREED: AtomicUsize = AtomicUsize::new(0);
 
+/// Counts the bytes that are freed.
 struct Counting;
 
 // SAFETY: it passes every call on to the system's allocator.
@@ -46,20 +50,9 @@ fn kilobytes<T>(holder: T) -> usize {
     (FREED.load(Relaxed) - before) / 1000
 }
 
-fn all_past(run: &Simulation, step: usize) -> Option<Duration> {
-    run.ranks
-        .completed
-        .get(&step)
-        .filter(|(ranks, _)| *ranks == run.scenario.layout.size())
-        .map(|(_, time)| *time)
-}
-
-const PAUSE: Duration = Duration::from_secs(5);
-
-/// Between rounds the ranks pause, so that they all enter the next fence at the same moment.
 fn job(nodes: u32, ranks: u32, bytes: usize, rounds: usize) -> Scenario {
-    let round = [
-        Step::Put(bytes),
+    let round: [_; STEPS_PER_ROUND] = [
+        Step::put(bytes),
         Step::fence(Collect::Yes),
         Step::Pause(PAUSE),
     ];
@@ -68,80 +61,83 @@ fn job(nodes: u32, ranks: u32, bytes: usize, rounds: usize) -> Scenario {
     job
 }
 
-/// The time, rounds and most links of a node in a third fence, which finds its links open.
-fn later_fence(nodes: u32, bytes: usize, tree_bytes: u64) -> (u128, u32, usize) {
+/// What a third fence costs, which finds its links open.
+struct LaterFence {
+    microseconds: u128,
+    rounds: u32,
+    most_links: usize,
+}
+
+fn later_fence(nodes: u32, bytes: usize, tree_bytes: u64) -> LaterFence {
     let mut run = Simulation::new(Scenario {
         tree_bytes,
         ..job(nodes, nodes, bytes, 3)
     });
-    run.run_until(|run| run.next_time() >= PAUSE * 2);
-    run.network.depth.clear();
-    run.run_until(|run| all_past(run, 8).is_some());
-    let rounds = run.network.depth.values().max().copied().unwrap_or(0);
-    let links = run
-        .nodes
-        .iter_mut()
-        .flatten()
-        .map(|node| node.links().usage().count())
-        .max()
-        .unwrap_or(0);
-    ((run.now - PAUSE * 2).as_micros(), rounds, links)
+    let start = PAUSE * 2;
+    run.run_until(|run| run.next_time() >= start);
+    run.network.take_rounds();
+    run.run_until(|run| run.ranks.have_completed(FIRST_FENCE + 2 * STEPS_PER_ROUND));
+    LaterFence {
+        microseconds: (run.now - start).as_micros(),
+        rounds: run.network.take_rounds(),
+        most_links: run.most_links(),
+    }
 }
 
-fn growth(nodes: u32) {
+fn print_growth(nodes: u32) {
     let ranks = nodes * RANKS_PER_NODE;
-    let (_, rounds, links) = later_fence(nodes, 256 * RANKS_PER_NODE as usize, TREE_BYTES);
+    let LaterFence {
+        rounds, most_links, ..
+    } = later_fence(nodes, 256 * RANKS_PER_NODE as usize, TREE_BYTES);
+
     let mut run = Simulation::new(job(nodes, ranks, 256, 1));
-    run.run_until(|run| all_past(run, 2).is_some());
-    let (start_up, messages, bytes) = (run.now, run.network.messages, run.network.bytes);
-    let hub_time = run.effort[&NodeId::HUB];
-    let node_time = (run.effort.values().sum::<Duration>() - hub_time) / nodes;
-    let (node_memory, hub_memory) = (kilobytes(run.nodes) / nodes as usize, kilobytes(run.hub));
+    run.run_until(|run| run.ranks.have_completed(FIRST_FENCE));
+    let (messages, bytes) = run.network.traffic();
+    let hub_time = run.cpu_time[&NodeId::HUB];
+    let node_time = (run.cpu_time.values().sum::<Duration>() - hub_time) / nodes;
     let [start_up, node_time, hub_time] =
-        [start_up, node_time, hub_time].map(|time| time.as_micros());
+        [run.now, node_time, hub_time].map(|time| time.as_micros());
+    let (hub, all_nodes) = run.into_machines();
+    let node_memory = kilobytes(all_nodes) / nodes as usize;
+    let hub_memory = kilobytes(hub);
     println!(
-        "{nodes},{ranks},{rounds},{messages},{bytes},{links},{start_up},{node_time},{node_memory},{hub_time},{hub_memory}"
+        "{nodes},{ranks},{rounds},{messages},{bytes},{most_links},{start_up},{node_time},\
+         {node_memory},{hub_time},{hub_memory}"
+    );
+}
+
+fn print_method() {
+    let model = job(1, 1, 0, 0).model;
+    let (latency, overhead) = (model.latency, model.overhead);
+    println!(
+        "# The network has a latency of {latency:?} and no shared bottleneck. A message costs its sender\n\
+         # and its receiver {overhead:?} each, and a machine sends and receives {} GB/s. Each rank puts 256\n\
+         # bytes and enters a collecting fence, with collect_budget={}M, so above about 280 nodes the\n\
+         # fence is a barrier. Messages, bytes and times are from the launch to the end of that fence,\n\
+         # with all handshakes. Rounds and links are those of a later fence. CPU time and memory are\n\
+         # real, and a node's are the mean.",
+        model.bytes_per_second / 1e9,
+        BUDGET >> 20
     );
 }
 
 fn main() {
-    let Model {
-        latency,
-        overhead,
-        bytes_per_second,
-        ..
-    } = Model::default();
-    println!(
-        "# Simulated on the real core. The network has a latency of {latency:?} and no shared bottleneck; a message costs"
-    );
-    println!(
-        "# its sender and its receiver {overhead:?} each, and a machine sends and receives {} GB/s.",
-        bytes_per_second / 1e9
-    );
-    println!(
-        "# Each rank puts 256 bytes and enters a collecting fence, with collect_budget={}M: above about 280 nodes",
-        BUDGET >> 20
-    );
-    println!(
-        "# it is a barrier. Messages, bytes and times are from the launch to the end of that fence, with all"
-    );
-    println!(
-        "# handshakes; rounds and links are those of a later fence; CPU time and memory are real, and a node's are the mean."
-    );
+    print_method();
     println!(
         "nodes,ranks,rounds,messages,bytes,links_per_node,model_us,node_cpu_us,node_kb,hub_cpu_us,hub_kb"
     );
-    [16, 64, 256, 1024, 4096, 10_000]
-        .into_iter()
-        .for_each(growth);
+    for nodes in [16, 64, 256, 1024, 4096, 10_000] {
+        print_growth(nodes);
+    }
+
     println!("\nnodes,bytes_per_node,tree_us,bruck_us,chosen_us");
     for nodes in [16, 128, 1024] {
-        for bytes in [16, 256, 1024, 16384]
-            .into_iter()
-            .filter(|bytes| bytes * nodes as usize <= BUDGET / 2)
-        {
-            let [tree, bruck, chosen] =
-                [u64::MAX, 0, TREE_BYTES].map(|limit| later_fence(nodes, bytes, limit).0);
+        for bytes in [16, 256, 1024, 16384] {
+            if bytes * nodes as usize > BUDGET / 2 {
+                continue;
+            }
+            let [tree, bruck, chosen] = [u64::MAX, 0, TREE_BYTES]
+                .map(|tree_bytes| later_fence(nodes, bytes, tree_bytes).microseconds);
             println!("{nodes},{bytes},{tree},{bruck},{chosen}");
         }
     }

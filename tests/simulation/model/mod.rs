@@ -1,179 +1,105 @@
 //! Whole jobs on the real core, with a mock network, mock ranks and a mock launcher. All chance
 //! comes from one seed, so a run replays exactly.
+//!
+//! [`Simulation`] plays the runtime and the launcher: it keeps the clock, and passes things between
+//! the core's state machines, the [`Network`] and the [`Ranks`]. [`Checks`] judges what ranks get.
 
-mod faults;
+mod checks;
+pub mod internals;
 mod network;
 mod ranks;
+mod scenario;
+mod script;
+mod steps;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use rollcall::hub::Hub;
-use rollcall::job::NodeId;
-use rollcall::job::contact::Secret;
-use rollcall::link::{Endpoints, Identity, Links};
-use rollcall::node::{Node, Phase};
-use rollcall::{HostList, HubEvent, Launch, Layout, NodeEvent, Settings};
+use rollcall::{Exit, HubEvent, Launch, NodeEvent, Settings, Spawn};
 
-pub use self::faults::Fault;
-pub use self::network::Model;
-use self::network::{Network, Packet, address};
-use self::ranks::Ranks;
-pub use self::ranks::Step;
+use self::checks::Checks;
+use self::internals::{Endpoints, Hub, Identity, Node, NodeId, Phase, Process, Secret, Setup};
+use self::network::{Network, Packet, address, ucx_address};
+use self::ranks::{JOB_NAME, Ranks};
+pub use self::scenario::{Fault, Scenario, hosts};
+pub use self::script::{Key, Step, Subset, Target, process};
+use self::steps::Client;
+
+/// A job that goes on for this long has hung.
+const LONGEST_JOB: Duration = Duration::from_secs(20_000);
+const KILLED: Exit = Exit::Signal(9);
 
 enum Event {
-    Start(u32),
-    Wake(NodeId),
+    StartNode(NodeId),
+    Timeout(NodeId),
     Packet(Packet),
-    Resume(u32),
+    BeginStep(Process),
 }
 
-/// What is to be simulated.
-#[derive(Clone)]
-pub struct Scenario {
-    pub seed: u64,
-    pub layout: Layout,
-    pub settings: Settings,
-    pub model: Model,
-    /// What every rank does, between its join and its finalize.
-    pub script: Vec<Step>,
-    /// Each strikes before the event with this number.
-    pub faults: Vec<(u64, Fault)>,
-    pub tree_bytes: u64,
-}
-
-impl Scenario {
-    pub fn new(nodes: u32, ranks: u32, script: Vec<Step>) -> Self {
-        let layout = Layout::blocks(
-            HostList::parse(&format!("n[0-{}]", nodes - 1)).unwrap(),
-            ranks,
-        )
-        .unwrap();
-        let (settings, model, tree_bytes) = (
-            Settings::default(),
-            Model::default(),
-            rollcall::fence::TREE_BYTES,
-        );
-        Self {
-            seed: 0,
-            layout,
-            settings,
-            model,
-            script,
-            faults: Vec::new(),
-            tree_bytes,
-        }
-    }
+/// A machine other than the hub's.
+#[derive(Default)]
+struct Host {
+    /// `None` before it starts and after it is gone.
+    node: Option<Node>,
+    /// The rank behind each of the node's clients. Empty until the ranks are launched.
+    clients: BTreeMap<u64, Process>,
 }
 
 pub struct Simulation {
     pub scenario: Scenario,
     pub now: Duration,
     pub hub: Hub,
-    /// `None` before it starts and after it is gone.
-    pub nodes: Vec<Option<Node>>,
     pub network: Network,
     pub ranks: Ranks,
-    /// What the launcher was told, and when.
-    pub told: Vec<(Duration, HubEvent)>,
-    /// When each fault struck.
-    pub struck: Vec<Duration>,
+    pub checks: Checks,
+    /// What the hub gave the launcher, and when.
+    pub hub_events: Vec<(Duration, HubEvent)>,
+    /// How many events there have been.
     pub events: u64,
+    /// How often a rank's fence has timed out.
+    pub timeouts: u32,
     /// Real time spent in each state machine.
-    pub effort: BTreeMap<NodeId, Duration>,
-    random: fastrand::Rng,
+    pub cpu_time: BTreeMap<NodeId, Duration>,
+    hosts: Vec<Host>,
+    clients: BTreeMap<Process, Client>,
+    has_faults: bool,
+    /// By time, and then in the order in which they were scheduled.
     queue: BTreeMap<(Duration, u64), Event>,
     scheduled: u64,
-    wakes: BTreeMap<NodeId, Duration>,
-}
-
-fn identity(node: NodeId, settings: &Settings) -> Identity {
-    let (timeout, memory_limit) = (settings.timeout, settings.memory_limit);
-    Identity {
-        node,
-        secret: Secret([7; 32]),
-        instance: node.0.into(),
-        prefer: settings.transport,
-        timeout,
-        memory_limit,
-    }
+    /// Each machine's earliest [`Event::Timeout`].
+    deadlines: BTreeMap<NodeId, Duration>,
 }
 
 impl Simulation {
     pub fn new(scenario: Scenario) -> Self {
         let launch = Launch {
-            name: "simulated".into(),
+            name: JOB_NAME.into(),
             layout: scenario.layout.clone(),
             universe: 0,
         };
-        let hub = Hub::new(
-            identity(NodeId::HUB, &scenario.settings),
-            launch,
-            scenario.settings.clone(),
-        )
-        .unwrap();
+        let settings = &scenario.settings;
+        let mut ranks = Ranks::default();
+        ranks.add(scenario.layout.clone(), NodeId(0), &scenario.script, None);
         let mut this = Self {
             now: Duration::ZERO,
-            hub,
-            nodes: scenario.layout.hosts().iter().map(|_| None).collect(),
-            network: Network::default(),
-            ranks: Ranks::new(scenario.layout.size()),
-            told: Vec::new(),
-            struck: Vec::new(),
+            hub: Hub::new(identity(NodeId::HUB, settings), launch, settings.clone()).unwrap(),
+            network: Network::new(scenario.model, fastrand::Rng::with_seed(scenario.seed)),
+            ranks,
+            checks: Checks::default(),
+            hub_events: Vec::new(),
             events: 0,
-            effort: BTreeMap::new(),
-            random: fastrand::Rng::with_seed(scenario.seed),
+            timeouts: 0,
+            cpu_time: BTreeMap::new(),
+            hosts: Vec::new(),
+            clients: BTreeMap::new(),
+            has_faults: false,
             queue: BTreeMap::new(),
             scheduled: 0,
-            wakes: BTreeMap::new(),
+            deadlines: BTreeMap::new(),
             scenario,
         };
-        for node in 0..this.nodes.len() as u32 {
-            let delay = this.jitter() * 4;
-            this.schedule(delay, Event::Start(node));
-        }
+        this.add_hosts(this.scenario.layout.hosts().len());
         this
-    }
-
-    /// Runs until `done`, or until nothing is left to happen. A job that goes on for hours has hung.
-    pub fn run_until(&mut self, mut done: impl FnMut(&Self) -> bool) {
-        while !done(self) {
-            let due: Vec<_> = self
-                .scenario
-                .faults
-                .extract_if(.., |(event, _)| *event <= self.events)
-                .collect();
-            due.into_iter().for_each(|(_, fault)| self.strike(fault));
-            let Some(((time, _), event)) = self.queue.pop_first() else {
-                return;
-            };
-            assert!(
-                time < Duration::from_secs(20_000),
-                "the job hangs: {}",
-                self.describe()
-            );
-            (self.now, self.events) = (time, self.events + 1);
-            match event {
-                Event::Start(node) => self.start(node),
-                Event::Wake(machine) if self.wakes.get(&machine) == Some(&time) => {
-                    self.wakes.remove(&machine);
-                    self.settle(machine);
-                }
-                Event::Wake(_) => {}
-                Event::Packet(packet) => self.deliver(packet),
-                Event::Resume(rank) => {
-                    self.resume(rank);
-                    self.settle(self.node_of(rank));
-                }
-            }
-        }
-    }
-
-    /// When the next thing happens.
-    pub fn next_time(&self) -> Duration {
-        self.queue
-            .first_key_value()
-            .map_or(Duration::MAX, |((time, _), _)| *time)
     }
 
     /// Runs the whole job.
@@ -183,51 +109,222 @@ impl Simulation {
         this
     }
 
-    /// The status and message with which the hub ended the job, and when.
-    pub fn verdict(&self) -> Option<(Duration, i32, &str)> {
-        self.told.iter().find_map(|(time, event)| match event {
-            HubEvent::End { status, message } => Some((*time, *status, message.as_str())),
-            _ => None,
-        })
+    /// Runs until `is_done`, or until nothing is left to happen.
+    pub fn run_until(&mut self, mut is_done: impl FnMut(&Self) -> bool) {
+        while !is_done(self) {
+            let is_due = |(event, _): &mut (u64, Fault)| *event <= self.events;
+            let due: Vec<_> = self.scenario.faults.extract_if(.., is_due).collect();
+            for (_, fault) in due {
+                self.strike(fault);
+            }
+            let Some(((time, _), event)) = self.queue.pop_first() else {
+                return;
+            };
+            assert!(time < LONGEST_JOB, "the job hangs: {}", self.describe());
+            self.now = time;
+            self.events += 1;
+            self.handle_event(event);
+        }
     }
 
-    /// The lines that the hub had printed.
+    pub fn strike(&mut self, fault: Fault) {
+        self.has_faults = true;
+        let now = self.now;
+        match fault {
+            Fault::Reset(machine) => self.network.reset(machine, false, now),
+            Fault::HalfOpen(machine) => self.network.reset(machine, true, now),
+            Fault::Delay(machine, length) => self.network.delay(machine, now + length),
+            Fault::Partition(machine, length) => self.network.cut_off(machine, now + length, now),
+            Fault::Firewall(node, path) => self.network.add_firewall(node, path),
+            Fault::KillNode(node) => self.remove_node(node),
+            Fault::KillRank(rank) => {
+                self.end_rank(rank, KILLED);
+                self.drive(self.ranks.node_of(rank));
+            }
+        }
+        self.schedule_packets();
+    }
+
+    /// When the next thing happens.
+    pub fn next_time(&self) -> Duration {
+        let next = self.queue.first_key_value();
+        next.map_or(Duration::MAX, |((time, _), _)| *time)
+    }
+
+    /// The most links that any running node has used.
+    pub fn most_links(&mut self) -> usize {
+        let nodes = self.hosts.iter_mut().filter_map(|host| host.node.as_mut());
+        let counts = nodes.map(|node| node.links().usage().count());
+        counts.max().unwrap_or(0)
+    }
+
+    /// Ends the simulation, for a look at the state machines alone.
+    #[allow(dead_code, reason = "only the benchmark weighs them")]
+    pub fn into_machines(self) -> (Hub, Vec<Node>) {
+        let nodes = self.hosts.into_iter().filter_map(|host| host.node);
+        (self.hub, nodes.collect())
+    }
+
+    /// When the hub ended the job, with which status and message.
+    pub fn verdict(&self) -> Option<(Duration, i32, &str)> {
+        self.hub_events
+            .iter()
+            .find_map(|(time, event)| match event {
+                HubEvent::End { status, message } => Some((*time, *status, message.as_str())),
+                _ => None,
+            })
+    }
+
+    /// What the hub had printed.
     pub fn messages(&self) -> Vec<String> {
         let text = |(_, event): &(_, HubEvent)| match event {
             HubEvent::Message(message) => Some(message.clone()),
             HubEvent::Output { text, .. } => Some(String::from_utf8_lossy(text).into_owned()),
             _ => None,
         };
-        self.told.iter().filter_map(text).collect()
+        self.hub_events.iter().filter_map(text).collect()
     }
 
-    fn describe(&self) -> String {
-        let Scenario {
-            script,
-            settings,
-            layout,
-            ..
-        } = &self.scenario;
-        let phases: Vec<_> = self
-            .nodes
-            .iter()
-            .map(|node| node.as_ref().map(Node::phase))
-            .collect();
-        let stuck: Vec<_> = self
-            .ranks
-            .unfinished()
-            .map(|(rank, step)| (rank, layout.node_of(rank), step))
-            .collect();
-        format!(
-            "{} {script:?}\nnodes {phases:?}\nrank, node, step {stuck:?}\n{:?}",
-            settings.transport, self.told
-        )
+    /// Who is still waiting for what.
+    pub fn describe(&self) -> String {
+        let scenario = &self.scenario;
+        let mut text = format!("{} {:?}\n", scenario.settings.transport, scenario.script);
+        for rank in self.ranks.all() {
+            if self.ranks.exit(rank).is_none() {
+                let (node, step) = (self.ranks.node_of(rank), self.ranks.position(rank));
+                text += &format!("{rank:?} on {node:?} is in step {step}\n");
+            }
+        }
+        let nodes = self.hosts.iter().filter_map(|host| host.node.as_ref());
+        let phases: Vec<_> = nodes.map(Node::phase).collect();
+        format!("{text}nodes {phases:?}\n{:?}", self.hub_events)
     }
 
-    fn start(&mut self, index: u32) {
-        let (id, settings) = (NodeId(index), self.scenario.settings.clone());
-        // Its first address is one that every machine has, as docker0's is.
-        let endpoints = Endpoints {
+    fn handle_event(&mut self, event: Event) {
+        match event {
+            Event::StartNode(id) => self.start_node(id),
+            Event::Timeout(machine) => {
+                if self.deadlines.get(&machine) == Some(&self.now) {
+                    self.deadlines.remove(&machine);
+                    self.drive(machine);
+                }
+            }
+            Event::Packet(packet) => self.deliver(packet),
+            Event::BeginStep(rank) => {
+                self.begin_step(rank);
+                self.drive(self.ranks.node_of(rank));
+            }
+        }
+        self.schedule_packets();
+    }
+
+    fn deliver(&mut self, packet: Packet) {
+        let Some(machine) = self.network.destination(&packet) else {
+            return;
+        };
+        self.timed(machine, |this| {
+            let links = if machine == NodeId::HUB {
+                Some(this.hub.links())
+            } else {
+                let node = this.hosts[machine.0 as usize].node.as_mut();
+                node.map(Node::links)
+            };
+            this.network.deliver(packet, links, this.now);
+        });
+        self.drive(machine);
+    }
+
+    /// Lets a machine do all that it can, as the runtime does after any input.
+    fn drive(&mut self, machine: NodeId) {
+        let deadline = if machine == NodeId::HUB {
+            self.drive_hub()
+        } else {
+            self.drive_node(machine)
+        };
+        let earlier = self.deadlines.get(&machine);
+        if let Some(deadline) = deadline
+            && earlier.is_none_or(|earlier| deadline < *earlier)
+        {
+            assert!(
+                deadline > self.now,
+                "{machine:?} asks to be woken for what it could do now"
+            );
+            self.deadlines.insert(machine, deadline);
+            self.schedule(deadline, Event::Timeout(machine));
+        }
+    }
+
+    fn drive_hub(&mut self) -> Option<Duration> {
+        loop {
+            self.timed(NodeId::HUB, |this| this.hub.advance(this.now));
+            let Some(event) = self.hub.poll_event() else {
+                break;
+            };
+            if let HubEvent::Spawn { id, request } = &event {
+                self.spawn(*id, request);
+            }
+            self.hub_events.push((self.now, event));
+        }
+        while let Some(action) = self.hub.links().poll_action() {
+            self.network.handle_action(NodeId::HUB, action, self.now);
+        }
+        self.hub.poll_timeout()
+    }
+
+    fn drive_node(&mut self, id: NodeId) -> Option<Duration> {
+        let now = self.now;
+        loop {
+            self.timed(id, |this| this.node(id).map(|node| node.advance(now)))?;
+            let node = self.node(id)?;
+            if node.phase() == Phase::StartingUcx {
+                node.ucx_started(Ok(ucx_address(id)), now);
+            } else if let Some(event) = node.poll_event() {
+                if let NodeEvent::End { .. } = event {
+                    for rank in self.ranks.on(id) {
+                        self.end_rank(rank, KILLED);
+                    }
+                }
+            } else if node.phase() == Phase::Registering || !self.serve_ranks(id) {
+                break;
+            }
+        }
+        while let Some(action) = self.node(id)?.poll_action() {
+            self.network.handle_action(id, action, now);
+        }
+        if self.node(id)?.phase() == Phase::Finished {
+            self.remove_node(id);
+        }
+        self.node(id)?.poll_timeout()
+    }
+
+    fn spawn(&mut self, id: u64, request: &Spawn) {
+        let parent = ranks::parent_of(request);
+        let Step::Spawn { layout, script, .. } = self.ranks.step(parent).clone() else {
+            panic!("{parent:?} asked for no spawn");
+        };
+        let Some(layout) = layout else {
+            self.hub.spawn_failed(id, "no slot is free");
+            return;
+        };
+        let first_node = self.hub.spawned(id, layout.clone()).unwrap();
+        assert_eq!(first_node.0 as usize, self.hosts.len());
+        self.add_hosts(layout.hosts().len());
+        let origin = (parent, self.ranks.position(parent));
+        self.ranks.add(layout, first_node, &script, Some(origin));
+    }
+
+    fn add_hosts(&mut self, count: u32) {
+        for _ in 0..count {
+            let id = NodeId(self.hosts.len() as u32);
+            self.hosts.push(Host::default());
+            let delay = self.network.jitter() * 4;
+            self.schedule(self.now + delay, Event::StartNode(id));
+        }
+    }
+
+    fn start_node(&mut self, id: NodeId) {
+        let settings = self.scenario.settings.clone();
+        let own = Endpoints {
             addresses: vec![address(None), address(Some(id))],
             ucx: None,
         };
@@ -235,105 +332,48 @@ impl Simulation {
             addresses: vec![address(Some(NodeId::HUB))],
             ucx: None,
         };
-        let mut node = Node::new(
-            rollcall::node::Setup::new(identity(id, &settings), hub, endpoints, settings),
-            self.now,
-        )
-        .unwrap();
+        let setup = Setup::new(identity(id, &settings), hub, own, settings);
+        let mut node = Node::new(setup, self.now).unwrap();
         node.set_tree_bytes(self.scenario.tree_bytes);
-        self.nodes[index as usize] = Some(node);
-        self.settle(id);
+        self.hosts[id.0 as usize].node = Some(node);
+        self.drive(id);
     }
 
-    /// Lets a machine act, as the runtime would after any input.
-    fn settle(&mut self, machine: NodeId) {
-        let deadline = if machine == NodeId::HUB {
-            self.settle_hub()
-        } else {
-            self.settle_node(machine)
-        };
-        if let Some(deadline) =
-            deadline.filter(|deadline| self.wakes.get(&machine).is_none_or(|wake| deadline < wake))
-        {
-            assert!(
-                deadline > self.now,
-                "{machine:?} asks to be woken for what it could do now"
-            );
-            self.wakes.insert(machine, deadline);
-            self.schedule(deadline - self.now, Event::Wake(machine));
-        }
+    fn remove_node(&mut self, id: NodeId) {
+        self.hosts[id.0 as usize].node = None;
+        self.network.handle_exit(id, self.now);
     }
 
-    fn settle_hub(&mut self) -> Option<Duration> {
-        self.timed(NodeId::HUB, |this| this.hub.advance(this.now));
-        while let Some(action) = self.hub.links().poll_action() {
-            self.perform(NodeId::HUB, action);
-        }
-        while let Some(event) = self.hub.poll_event() {
-            self.told.push((self.now, event));
-        }
-        self.hub.poll_timeout()
-    }
-
-    fn settle_node(&mut self, id: NodeId) -> Option<Duration> {
-        loop {
-            self.timed(id, |this| {
-                this.nodes[id.0 as usize]
-                    .as_mut()
-                    .map(|node| node.advance(this.now))
-            })?;
-            let (now, node) = (self.now, self.nodes[id.0 as usize].as_mut()?);
-            if node.phase() == Phase::StartingUcx {
-                node.ucx_started(Ok(id.0.to_le_bytes().to_vec().into()), now);
-            } else if let Some(event) = node.poll_event() {
-                if let NodeEvent::End { .. } = event {
-                    self.kill_ranks(id);
-                }
-            } else if !self.serve_ranks(id) {
-                break;
-            }
-        }
-        while let Some(action) = self.node(id)?.poll_action() {
-            self.perform(id, action);
-        }
-        if self.node(id)?.phase() == Phase::Finished {
-            self.remove(id);
-        }
-        self.node(id)?.poll_timeout()
+    fn node(&mut self, id: NodeId) -> Option<&mut Node> {
+        self.hosts[id.0 as usize].node.as_mut()
     }
 
     fn timed<T>(&mut self, machine: NodeId, work: impl FnOnce(&mut Self) -> T) -> T {
         let began = Instant::now();
         let result = work(self);
-        *self.effort.entry(machine).or_default() += began.elapsed();
+        *self.cpu_time.entry(machine).or_default() += began.elapsed();
         result
     }
 
-    fn node(&mut self, id: NodeId) -> Option<&mut Node> {
-        self.nodes.get_mut(id.0 as usize)?.as_mut()
-    }
-
-    fn links(&mut self, machine: NodeId) -> Option<&mut Links> {
-        if machine == NodeId::HUB {
-            Some(self.hub.links())
-        } else {
-            self.node(machine).map(|node| node.links())
+    fn schedule_packets(&mut self) {
+        while let Some((time, packet)) = self.network.poll_packet() {
+            self.schedule(time, Event::Packet(packet));
         }
     }
 
-    fn node_of(&self, rank: u32) -> NodeId {
-        NodeId(self.scenario.layout.node_of(rank).unwrap())
-    }
-
-    fn jitter(&mut self) -> Duration {
-        self.scenario
-            .model
-            .jitter
-            .mul_f64(self.random.f64().powi(4))
-    }
-
-    fn schedule(&mut self, delay: Duration, event: Event) {
+    fn schedule(&mut self, time: Duration, event: Event) {
         self.scheduled += 1;
-        self.queue.insert((self.now + delay, self.scheduled), event);
+        self.queue.insert((time, self.scheduled), event);
+    }
+}
+
+fn identity(node: NodeId, settings: &Settings) -> Identity {
+    Identity {
+        node,
+        secret: Secret([7; 32]),
+        instance: node.0.into(),
+        prefer: settings.transport,
+        timeout: settings.timeout,
+        memory_limit: settings.memory_limit,
     }
 }

@@ -1,396 +1,267 @@
-//! Mock ranks. They follow a script, and check every answer against what really happened.
+//! The mock ranks: where each runs, how far it has come, and what it does next.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+use std::collections::BTreeMap;
 
-use rollcall::client::call::{
-    Answer, Call, Collect, Fence, Get, KeyValue, Operation, Owner, Reply, RequestId, Scope, Wait,
+use bytes::Bytes;
+use rollcall::{Exit, Layout, Program, Spawn};
+
+use super::internals::{
+    Call, Fence, Get, KeyValue, NamespaceId, NodeId, Operation, Owner, Participants, Process,
+    Question, Scope, Wait,
 };
-use rollcall::job::participants::Participants;
-use rollcall::job::{NamespaceId, NodeId, Process};
-use rollcall::node::Phase;
-use rollcall::{ErrorKind, Exit, Rank};
+use super::script::{Key, QUEUE, Step, Target, process, value};
 
-use super::{Event, Simulation};
-
-/// One step of the script. A rank that a step leaves out goes on to the next.
-#[derive(Clone, Debug)]
-pub enum Step {
-    /// Overwrites the rank's one key with this many bytes, which say which step put them.
-    Put(usize),
-    /// All ranks but every `skip`th, from rank `offset` on. After a timeout a rank enters again.
-    Fence {
-        skip: u32,
-        offset: u32,
-        collect: Collect,
-        timeout: Option<Duration>,
-    },
-    /// Reads the key of the rank this far ahead.
-    Get(u32),
-    /// Sends a letter of this size to the first rank of the next node, which checks their order.
-    Send(usize),
-    /// This rank is slow.
-    Sleep(u32, Duration),
-    /// Every rank waits for the next multiple of this time.
-    Pause(Duration),
-}
-
-impl Step {
-    pub fn fence(collect: Collect) -> Self {
-        Self::Fence {
-            skip: u32::MAX,
-            offset: u32::MAX,
-            collect,
-            timeout: None,
-        }
-    }
-
-    fn includes(&self, rank: u32) -> bool {
-        !matches!(self, Self::Fence { skip, offset, .. } if rank % skip == *offset)
-    }
-}
+/// The name of the first namespace.
+pub const JOB_NAME: &str = "simulated";
 
 #[derive(Clone, Default)]
-struct Progress {
-    client: Option<u64>,
-    /// 0 is the join, the script follows, and then the finalize.
+struct MockRank {
+    /// An index into its script.
     step: usize,
     exit: Option<Exit>,
-    letters_sent: u32,
 }
 
+struct MockNamespace {
+    layout: Layout,
+    first_node: NodeId,
+    script: Vec<Step>,
+    /// The rank that spawned it, and in which step.
+    origin: Option<(Process, usize)>,
+    ranks: Vec<MockRank>,
+}
+
+#[derive(Default)]
 pub struct Ranks {
-    all: Vec<Progress>,
-    by_client: BTreeMap<(NodeId, u64), u32>,
-    launched: BTreeSet<NodeId>,
-    /// How many have completed each step, and when the last of them did.
-    pub completed: BTreeMap<usize, (u32, Duration)>,
-    /// The fence steps that somebody has left, and so are known not to have ended early.
-    checked: BTreeSet<usize>,
-    next_tag: BTreeMap<u32, u32>,
-    pub timeouts: u32,
+    namespaces: Vec<MockNamespace>,
+    /// For each step of the launch's script, how many ranks have completed it.
+    completed: BTreeMap<usize, u32>,
 }
 
 impl Ranks {
-    pub fn new(size: u32) -> Self {
-        let (by_client, launched, completed, checked, next_tag) = Default::default();
-        Self {
-            all: vec![Progress::default(); size as usize],
-            by_client,
-            launched,
-            completed,
-            checked,
-            next_tag,
-            timeouts: 0,
-        }
+    /// Adds the next namespace.
+    pub fn add(
+        &mut self,
+        layout: Layout,
+        first_node: NodeId,
+        script: &[Step],
+        origin: Option<(Process, usize)>,
+    ) {
+        self.namespaces.push(MockNamespace {
+            ranks: vec![MockRank::default(); layout.size() as usize],
+            script: [&[Step::Join], script, &[Step::Finalize]].concat(),
+            layout,
+            first_node,
+            origin,
+        });
+    }
+
+    /// How many there are, in all namespaces.
+    pub fn count(&self) -> usize {
+        self.namespaces.iter().map(|each| each.ranks.len()).sum()
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = Process> {
+        (0..self.namespaces.len() as u32).flat_map(|id| self.in_namespace(NamespaceId(id)))
+    }
+
+    pub fn in_namespace(&self, id: NamespaceId) -> impl Iterator<Item = Process> + use<> {
+        (0..self.size(id)).map(move |rank| process(id.0, rank))
+    }
+
+    pub fn on(&self, node: NodeId) -> Vec<Process> {
+        let mut namespaces = self.namespaces.iter();
+        let id = namespaces
+            .rposition(|each| each.first_node <= node)
+            .unwrap();
+        let namespace = &self.namespaces[id];
+        let ranks = namespace.layout.ranks_on(node.0 - namespace.first_node.0);
+        ranks.map(|rank| process(id as u32, rank)).collect()
+    }
+
+    pub fn node_of(&self, rank: Process) -> NodeId {
+        let namespace = self.namespace(rank.namespace);
+        NodeId(namespace.first_node.0 + namespace.layout.node_of(rank.rank.0).unwrap())
+    }
+
+    /// The first rank of the next node of its namespace.
+    pub fn receiver_of(&self, sender: Process) -> Process {
+        let layout = &self.namespace(sender.namespace).layout;
+        let next = (layout.node_of(sender.rank.0).unwrap() + 1) % layout.hosts().len();
+        process(sender.namespace.0, layout.ranks_on(next).next().unwrap())
+    }
+
+    pub fn resolve(&self, caller: Process, target: Target) -> Process {
+        let size = self.size(NamespaceId(target.namespace));
+        process(target.namespace, (caller.rank.0 + target.distance) % size)
+    }
+
+    pub fn script(&self, id: NamespaceId) -> &[Step] {
+        &self.namespace(id).script
+    }
+
+    /// The rank that spawned a namespace, and in which step.
+    pub fn origin(&self, id: NamespaceId) -> Option<(Process, usize)> {
+        self.namespace(id).origin
+    }
+
+    /// The number of the step that a rank is in.
+    pub fn position(&self, rank: Process) -> usize {
+        self.rank(rank).step
+    }
+
+    pub fn step(&self, rank: Process) -> &Step {
+        &self.script(rank.namespace)[self.position(rank)]
+    }
+
+    pub fn exit(&self, rank: Process) -> Option<Exit> {
+        self.rank(rank).exit
     }
 
     /// How many ran their whole script.
     pub fn succeeded(&self) -> usize {
-        self.all
-            .iter()
-            .filter(|rank| rank.exit == Some(Exit::Code(0)))
-            .count()
+        let has_succeeded = |rank: &Process| self.exit(*rank) == Some(Exit::Code(0));
+        self.all().filter(has_succeeded).count()
     }
 
-    /// Those that still run, with their steps.
-    pub fn unfinished(&self) -> impl Iterator<Item = (u32, usize)> {
-        (0..)
-            .zip(&self.all)
-            .filter(|(_, progress)| progress.exit.is_none())
-            .map(|(rank, progress)| (rank, progress.step))
+    /// Whether every launched rank has completed a step.
+    pub fn have_completed(&self, step: usize) -> bool {
+        self.completed.get(&step) == Some(&self.size(NamespaceId(0)))
     }
 
-    /// How many letters arrived.
-    pub fn letters(&self) -> u32 {
-        self.next_tag.values().sum()
-    }
-}
-
-fn process(rank: u32) -> Process {
-    Process {
-        namespace: NamespaceId(0),
-        rank: Rank(rank),
-    }
-}
-
-fn value(rank: u32, step: usize, size: usize) -> Vec<u8> {
-    (step as u32)
-        .to_le_bytes()
-        .into_iter()
-        .chain(rank.to_le_bytes().into_iter().cycle().take(size))
-        .collect()
-}
-
-impl Simulation {
-    /// Launches a node's ranks, and hands them their answers and letters. Returns whether there were any.
-    pub(super) fn serve_ranks(&mut self, id: NodeId) -> bool {
-        let Some(node) = self.nodes[id.0 as usize]
-            .as_mut()
-            .filter(|node| node.phase() != Phase::Registering)
-        else {
-            return false;
-        };
-        let answers: Vec<_> = std::iter::from_fn(|| node.poll_reply()).collect();
-        let mut any = !answers.is_empty();
-        while let Some(letter) = node.poll_message() {
-            let expected = self.ranks.next_tag.entry(letter.from).or_default();
-            assert_eq!(
-                letter.tag, *expected,
-                "a letter of rank {} was lost, doubled or overtaken",
-                letter.from
-            );
-            assert_eq!(
-                letter.data,
-                value(letter.from, letter.tag as usize, letter.data.len() - 4)
-            );
-            (*expected, any) = (*expected + 1, true);
+    /// Moves a rank on. Returns whether it has another step.
+    pub fn complete_step(&mut self, rank: Process) -> bool {
+        if rank.namespace.0 == 0 {
+            *self.completed.entry(self.position(rank)).or_default() += 1;
         }
-        if self.ranks.launched.insert(id) {
-            for rank in self.scenario.layout.ranks_on(id.0).collect::<Vec<_>>() {
-                // One that was killed before its launch fails to start.
-                if let Some(exit) = self.ranks.all[rank as usize].exit.take() {
-                    self.exit(rank, exit);
-                }
-                self.go_on(rank);
-                any = true;
+        self.rank_mut(rank).step += 1;
+        self.position(rank) < self.script(rank.namespace).len()
+    }
+
+    /// Ends a rank, unless it has ended. Returns how it ended.
+    pub fn end(&mut self, rank: Process, exit: Exit) -> Exit {
+        *self.rank_mut(rank).exit.get_or_insert(exit)
+    }
+
+    /// The call that a rank's current step makes, if it makes one.
+    pub fn call(&self, caller: Process) -> Option<Call> {
+        let (step, position) = (self.step(caller), self.position(caller));
+        Some(match *step {
+            Step::Join => Call::Join(caller.rank),
+            Step::Put(key, size) => {
+                let entry = KeyValue {
+                    key: key.name(caller),
+                    value: value(caller, position, size),
+                };
+                Call::Commit(vec![(Scope::Global, entry)])
             }
-        }
-        answers.into_iter().for_each(|(request, reply)| {
-            self.hear(self.ranks.by_client[&(id, request.client)], reply)
-        });
-        any
-    }
-
-    pub(super) fn kill_ranks(&mut self, node: NodeId) {
-        self.scenario
-            .layout
-            .ranks_on(node.0)
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|rank| self.exit(rank, Exit::Signal(9)));
-    }
-
-    pub(super) fn exit(&mut self, rank: u32, exit: Exit) {
-        let (now, id) = (self.now, self.node_of(rank));
-        let exit = *self.ranks.all[rank as usize].exit.get_or_insert(exit);
-        if let (true, Some(node)) = (self.ranks.launched.contains(&id), self.node(id)) {
-            node.rank_exited(Rank(rank), exit, now).unwrap();
-        }
-    }
-
-    /// Begins a rank's current step.
-    pub(super) fn resume(&mut self, rank: u32) {
-        let (now, id, size) = (self.now, self.node_of(rank), self.scenario.layout.size());
-        let progress = &mut self.ranks.all[rank as usize];
-        let Some(node) = self.nodes[id.0 as usize]
-            .as_mut()
-            .filter(|_| progress.exit.is_none())
-        else {
-            return;
-        };
-        let client = *progress.client.get_or_insert_with(|| node.direct_client());
-        self.ranks.by_client.insert((id, client), rank);
-        let (step, key) = (progress.step, bytes::Bytes::from_static(b"key"));
-        let call = match step
-            .checked_sub(1)
-            .map(|index| self.scenario.script.get(index))
-        {
-            None => Call::Join(Rank(rank)),
-            Some(None) => Call::Finalize,
-            Some(Some(Step::Put(bytes))) => Call::Commit(vec![(
-                Scope::Global,
-                KeyValue {
-                    key,
-                    value: value(rank, step, *bytes).into(),
-                },
-            )]),
-            Some(Some(
-                fence @ Step::Fence {
-                    skip,
-                    collect,
-                    timeout,
-                    ..
-                },
-            )) if fence.includes(rank) => {
-                let participants = match *skip {
-                    u32::MAX => Participants::all(&node.info().namespace),
-                    _ => Participants::of(
-                        (0..size)
-                            .filter(|other| fence.includes(*other))
-                            .map(process),
-                    ),
+            Step::Fence {
+                without,
+                collect,
+                timeout,
+            } => {
+                let ranks = self.in_namespace(caller.namespace);
+                let participants = match without {
+                    Some(_) => Participants::of(ranks.filter(|other| step.includes(other.rank))),
+                    None => self.whole(&[caller.namespace]),
                 };
                 Call::Fence(Fence {
                     operation: Operation::Plain,
                     participants,
-                    collect: *collect,
-                    timeout: *timeout,
+                    collect,
+                    timeout,
                 })
             }
-            Some(Some(Step::Get(distance))) => {
-                let owner = Owner::Process(process((rank + distance) % size));
-                Call::Get(Get {
-                    owner,
-                    key: Some(key),
-                    wait: Wait::Briefly,
-                    refresh: false,
-                    others_since: None,
-                })
+            Step::Connect(other, collect) => Call::Fence(Fence {
+                operation: Operation::Connect,
+                participants: self.whole(&[caller.namespace, NamespaceId(other)]),
+                collect,
+                timeout: None,
+            }),
+            Step::Get(target, key, wait) => get(self.resolve(caller, target), key, wait),
+            Step::Publish => publish(caller, Key::Unique.name(caller), false),
+            Step::Offer => publish(caller, QUEUE.into(), true),
+            Step::Lookup(target) => lookup(Key::Unique.name(self.resolve(caller, target))),
+            Step::Take => lookup(QUEUE.into()),
+            Step::Spawn { ref layout, .. } => {
+                spawn(caller, layout.as_ref().map_or(1, Layout::size))
             }
-            Some(Some(Step::Send(bytes))) => {
-                let to = self
-                    .scenario
-                    .layout
-                    .ranks_on((id.0 + 1) % self.scenario.layout.hosts().len())
-                    .next()
-                    .unwrap();
-                let sent = node.send_message(
-                    Rank(rank),
-                    Rank(to),
-                    progress.letters_sent,
-                    &value(rank, progress.letters_sent as usize, *bytes),
-                );
-                progress.letters_sent += u32::from(sent == Ok(true));
-                return self.hear(rank, Ok(Answer::Done));
-            }
-            Some(Some(Step::Sleep(sleeper, length))) if *sleeper == rank => {
-                progress.step += 1;
-                return self.schedule(*length, Event::Resume(rank));
-            }
-            Some(Some(Step::Pause(period))) => {
-                progress.step += 1;
-                return self.schedule(
-                    Duration::from_nanos_u128(
-                        period.as_nanos() - now.as_nanos() % period.as_nanos(),
-                    ),
-                    Event::Resume(rank),
-                );
-            }
-            Some(Some(_)) => return self.hear(rank, Ok(Answer::Done)),
-        };
-        self.timed(id, |this| {
-            this.node(id).map(|node| {
-                node.call(
-                    RequestId {
-                        client,
-                        tag: step as u32,
-                    },
-                    call,
-                    now,
-                )
-            })
-        });
+            Step::Discover(id) => Call::Ask(Question::Namespace(namespace_name(NamespaceId(id)))),
+            Step::Finalize => Call::Finalize,
+            Step::Send(_) | Step::Sleep(..) | Step::Pause(_) => return None,
+        })
     }
 
-    fn go_on(&mut self, rank: u32) {
-        match self.jitter() {
-            Duration::ZERO => self.resume(rank),
-            delay => self.schedule(delay, Event::Resume(rank)),
-        }
+    fn whole(&self, namespaces: &[NamespaceId]) -> Participants {
+        Participants::new(namespaces.iter().map(|id| (*id, 0..self.size(*id))))
     }
 
-    fn hear(&mut self, rank: u32, reply: Reply) {
-        let Progress {
-            step, exit: None, ..
-        } = self.ranks.all[rank as usize]
-        else {
-            return;
-        };
-        let any_dead = || {
-            self.scenario.settings.on_failure == rollcall::OnFailure::Continue
-                && !self.struck.is_empty()
-        };
-        match (
-            step.checked_sub(1)
-                .and_then(|index| self.scenario.script.get(index)),
-            reply,
-        ) {
-            (
-                Some(Step::Fence {
-                    timeout: Some(_), ..
-                }),
-                Err(error),
-            ) if error.kind == ErrorKind::Timeout => {
-                self.ranks.timeouts += 1;
-                return self.go_on(rank);
-            }
-            (Some(fence @ Step::Fence { .. }), reply) if fence.includes(rank) => {
-                let excused = reply.is_err_and(|error| {
-                    error.kind == ErrorKind::Gone || panic!("a fence failed: {error}")
-                });
-                assert!(!excused || any_dead(), "a fence says that a rank is gone");
-                if self.ranks.checked.insert(step) {
-                    let is_alive = |other: u32, progress: &Progress| {
-                        progress.exit.is_none()
-                            && self.nodes[self.node_of(other).0 as usize].is_some()
-                    };
-                    let mut late = (0..)
-                        .zip(&self.ranks.all)
-                        .filter(|(other, progress)| fence.includes(*other) && progress.step < step);
-                    assert!(
-                        !late.any(|(other, progress)| !excused || is_alive(other, progress)),
-                        "fence {step} ended early"
-                    );
-                }
-            }
-            (Some(Step::Get(distance)), Ok(Answer::Values { entries, .. })) => {
-                self.check_value(rank, step, *distance, &entries[0].value)
-            }
-            // With a node dead, a get may fail before the verdict arrives.
-            (Some(Step::Get(_)), Err(_)) if self.nodes_lost() || any_dead() => {}
-            (_, reply) => drop(
-                reply.unwrap_or_else(|error| panic!("step {step} of rank {rank} failed: {error}")),
-            ),
-        }
-        let completed = self.ranks.completed.entry(step).or_default();
-        *completed = (completed.0 + 1, self.now);
-        self.ranks.all[rank as usize].step += 1;
-        if step > self.scenario.script.len() {
-            self.exit(rank, Exit::Code(0))
-        } else {
-            self.go_on(rank)
-        }
+    fn size(&self, id: NamespaceId) -> u32 {
+        self.namespace(id).layout.size()
     }
 
-    fn nodes_lost(&self) -> bool {
-        let unfinished = (0..)
-            .zip(&self.ranks.all)
-            .filter(|(_, progress)| progress.exit != Some(Exit::Code(0)));
-        unfinished
-            .map(|(rank, _)| self.node_of(rank))
-            .any(|node| self.hub.has_departed(node))
+    fn namespace(&self, id: NamespaceId) -> &MockNamespace {
+        &self.namespaces[id.0 as usize]
     }
 
-    /// A value is no older than what its owner put before the last fence that it shared with the reader.
-    fn check_value(&self, rank: u32, step: usize, distance: u32, found: &[u8]) {
-        let (script, owner) = (
-            &self.scenario.script,
-            (rank + distance) % self.scenario.layout.size(),
-        );
-        let put_in = u32::from_le_bytes(found[..4].try_into().unwrap()) as usize;
-        let Step::Put(size) = script[put_in - 1] else {
-            panic!("step {put_in} put nothing")
-        };
-        assert_eq!(
-            found,
-            value(owner, put_in, size),
-            "rank {rank} read a damaged value of rank {owner}"
-        );
-        let shared = script[..step].iter().rposition(|step| {
-            matches!(step, Step::Fence { .. }) && step.includes(rank) && step.includes(owner)
-        });
-        let promised = script[..shared.unwrap_or(0)]
-            .iter()
-            .rposition(|step| matches!(step, Step::Put(_)))
-            .map_or(0, |index| index + 1);
-        let has_died = self.ranks.all[owner as usize]
-            .exit
-            .is_some_and(|exit| exit != Exit::Code(0))
-            || self.nodes_lost();
-        assert!(
-            put_in >= promised || has_died,
-            "in step {step}, rank {rank} read rank {owner}'s value of step {put_in}, not {promised}"
-        );
+    fn rank(&self, rank: Process) -> &MockRank {
+        &self.namespace(rank.namespace).ranks[rank.rank.0 as usize]
     }
+
+    fn rank_mut(&mut self, rank: Process) -> &mut MockRank {
+        &mut self.namespaces[rank.namespace.0 as usize].ranks[rank.rank.0 as usize]
+    }
+}
+
+pub fn namespace_name(id: NamespaceId) -> String {
+    match id.0 {
+        0 => JOB_NAME.into(),
+        number => format!("{JOB_NAME}@{number}"),
+    }
+}
+
+/// The rank that asked for a spawn.
+pub fn parent_of(request: &Spawn) -> Process {
+    let command = &request.programs[0].command;
+    let number = |index: usize| command[index].to_str().unwrap().parse().unwrap();
+    process(number(0), number(1))
+}
+
+fn get(owner: Process, key: Key, wait: Wait) -> Call {
+    Call::Get(Get {
+        owner: match key {
+            Key::Unique => Owner::Any(owner.namespace),
+            Key::Common | Key::Absent => Owner::Process(owner),
+        },
+        key: Some(key.name(owner)),
+        wait,
+        refresh: false,
+        others_since: None,
+    })
+}
+
+fn publish(caller: Process, key: Bytes, once: bool) -> Call {
+    let value = Key::Unique.name(caller);
+    Call::Ask(Question::Publish {
+        entries: vec![KeyValue { key, value }],
+        once,
+        exchange: false,
+    })
+}
+
+fn lookup(name: Bytes) -> Call {
+    Call::Ask(Question::Lookup(vec![name], Wait::Forever))
+}
+
+/// The command names the parent, in whose step the mock launcher finds what to start.
+fn spawn(parent: Process, ranks: u32) -> Call {
+    let words = [parent.namespace.0, parent.rank.0].map(|number| number.to_string().into());
+    let program = Program {
+        command: words.into(),
+        ranks,
+        ..Program::default()
+    };
+    Call::Ask(Question::Spawn(Spawn {
+        programs: vec![program],
+        ..Spawn::default()
+    }))
 }
