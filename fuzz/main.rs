@@ -1,11 +1,25 @@
-//! `TARGET=pmix cargo fuzz run --sanitizer none parsers`. The targets are listed in `targets.rs`.
+//! Gives each input to the targets of one group. `fuzz/run` runs this.
 #![no_main]
 
 mod targets;
 
-static TARGET: std::sync::LazyLock<fn(&[u8])> = std::sync::LazyLock::new(|| {
-    let name = std::env::var("TARGET").expect("TARGET names a target");
-    targets::ALL.iter().find(|(known, _)| *known == name).expect("TARGET is in targets.rs").1
+use std::sync::LazyLock;
+
+/// `TARGET` names a group, such as `pmix`, or one target, such as `pmix-hello`.
+static CHOSEN: LazyLock<Vec<targets::Target>> = LazyLock::new(|| {
+    let wanted = std::env::var("TARGET").expect("TARGET names a group or a target");
+    let mut chosen = Vec::new();
+    for (name, target) in targets::ALL {
+        if *name == wanted || name.starts_with(&format!("{wanted}-")) {
+            chosen.push(*target);
+        }
+    }
+    assert!(!chosen.is_empty(), "targets/mod.rs lists no {wanted}");
+    chosen
 });
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| TARGET(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    for target in CHOSEN.iter() {
+        target(input);
+    }
+});

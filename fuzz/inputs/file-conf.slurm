@@ -1,0 +1,2 @@
+TmpFS=/tmp/%n.%h
+SrunPortRange=60001-60100
