@@ -29,10 +29,12 @@ fn flag(setting: &Setting) -> String {
 impl Args for SettingFlags {
     fn augment_args(command: Command) -> Command {
         command.args(SETTINGS.iter().map(|setting| {
-            let default = if setting.default.is_empty() {
-                String::new()
-            } else {
-                format!("={}", setting.default)
+            let default = match (setting.name, setting.default) {
+                // Here the launcher's default is not the library's.
+                ("kill_on_bad_exit", _) => "=yes".into(),
+                ("thread", _) => "=no".into(),
+                (_, "") => String::new(),
+                (_, default) => format!("={default}"),
             };
             let help = format!("{} [{}{default}]", setting.help, setting.variable());
             let argument = Arg::new(flag(setting))

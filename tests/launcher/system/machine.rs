@@ -87,7 +87,9 @@ fn a_line_that_a_rank_never_flushed_survives_its_crash_and_its_being_killed() {
     for stack in mpi_stacks() {
         let crash = stack.program("mpi_crash");
         let piped = format!("set -o pipefail; rollcall run -n 2 {crash} 2 | cat");
-        cluster.run(&piped).exits(139).has_oks(2);
+        let outcome = cluster.run(&piped);
+        outcome.exits(139).has_oks(2);
+        assert_eq!(outcome.stdout.matches("starting").count(), 2, "{outcome}");
     }
 }
 

@@ -28,7 +28,9 @@ pub fn parse(words: &[OsString]) -> Result<(JobOptions, Vec<ProgramOptions>)> {
                 job_words.extend(flags.respell(flag, word, &mut rest)?);
             } else if let Some(flag) = find(&flags.program, &name) {
                 program_words.extend(flags.respell(flag, word, &mut rest)?);
-            } else if name == "h" || name == "help" {
+            } else if name == "h" {
+                return Err(ask_clap("-h"));
+            } else if name == "help" {
                 return Err(ask_clap("--help"));
             } else if name == "V" || name == "version" {
                 return Err(ask_clap("--version"));

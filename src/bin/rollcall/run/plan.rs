@@ -54,7 +54,7 @@ impl Plan {
         let terminal = std::io::stdout().is_terminal();
         let options = NodeOptions {
             settings,
-            defaults: default_variables(job, &variables),
+            defaults: default_variables(job, &variables, terminal),
             simulated: job.simulate_nodes.is_some(),
             binding: job.bind_to,
             tags: tags(job),
@@ -207,10 +207,17 @@ fn lookup(variables: &Variables, name: &str) -> Option<OsString> {
 }
 
 /// What ranks get unless the user has set it.
-fn default_variables(job: &JobOptions, variables: &Variables) -> Variables {
+fn default_variables(job: &JobOptions, variables: &Variables, terminal: bool) -> Variables {
     let is_set = |name| lookup(variables, name).is_some();
-    // Into a pipe Python holds its lines back, and a crash loses them. mpirun gives it a terminal.
-    let mut defaults = vec![("PYTHONUNBUFFERED", "1")];
+    let mut defaults = Vec::new();
+    if !terminal {
+        // Into a pipe, programs hold their output back, and a crash loses it. mpirun gives them a terminal, which is
+        // many times slower. Buffering by lines would not do: once a program has printed before `MPI_Init`, glibc
+        // keeps that text, and the lines of later `puts` calls.
+        defaults.push(("OMPI_MCA_ess_base_stream_buffering", "0"));
+        defaults.push(("OMPI_MCA_ompi_stream_buffering", "0"));
+        defaults.push(("PYTHONUNBUFFERED", "1"));
+    }
     if job.simulate_nodes.is_some() && !is_set("OMPI_MCA_btl_tcp_if_exclude") {
         // Open MPI avoids loopback between what it takes for two machines.
         defaults.push(("OMPI_MCA_btl_tcp_if_include", "lo"));
