@@ -3,7 +3,8 @@
  *   again     three rounds, of children that take a second to exit
  *   missing   a program that does not exist, which must be an error, and then one round
  *   spread    one child on each node, by Open MPI's `npernode`; each prints its host
- *   failing   children that exit with 9 once they have disconnected, while the parent goes on */
+ *   failing   children that exit with 9 once they have disconnected, while the parent goes on
+ *   late      the same, but they finalize first */
 #include "mpi_test.h"
 
 static int be_child(const char *mode, MPI_Comm parent) {
@@ -15,7 +16,7 @@ static int be_child(const char *mode, MPI_Comm parent) {
     if (equal(mode, "failing")) exit(9);
     MPI_Finalize();
     if (equal(mode, "again")) sleep(1);
-    return 0;
+    return equal(mode, "late") ? 9 : 0;
 }
 
 static int spawn(const char *program, char *mode, MPI_Comm *children) {
@@ -39,6 +40,6 @@ int main(int argc, char **argv) {
         MPI_Barrier(children);
         MPI_Comm_disconnect(&children);
     }
-    if (equal(mode, "failing")) sleep(3);
+    if (equal(mode, "failing") || equal(mode, "late")) sleep(3);
     return finish("rounds");
 }

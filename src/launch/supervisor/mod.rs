@@ -309,7 +309,9 @@ impl Supervisor {
                     self.timers.insert(timer, now + STOP_LIMIT);
                 }
                 Timer::Abandon => {
-                    self.disconnect_nodes(|_| true);
+                    if self.phase == Phase::Running {
+                        self.disconnect_nodes(|_| true);
+                    }
                     self.enter_next_phase();
                     self.timers.insert(Timer::Abandon, now + ABANDONED_LIMIT);
                 }

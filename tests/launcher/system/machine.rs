@@ -94,6 +94,19 @@ fn a_line_that_a_rank_never_flushed_survives_its_crash_and_its_being_killed() {
 }
 
 #[test]
+fn a_wrapper_saves_its_logs_after_an_mpi_program_has_crashed() {
+    let cluster = Cluster::hosts(1);
+    for stack in mpi_stacks() {
+        let outcome = cluster.run(&format!(
+            "rollcall run -n 2 sh -c '{} 2; sleep 2; echo saved; exit 42'",
+            stack.program("mpi_crash")
+        ));
+        outcome.exits(42).says(&["rank 1"]);
+        outcome.require(outcome.stdout.contains("saved"), "the wrapper's work");
+    }
+}
+
+#[test]
 fn a_rank_of_a_job_on_one_machine_can_launch_on_other_hosts() {
     let cluster = Cluster::hosts(2);
     let outcome = cluster.run(&format!(

@@ -42,15 +42,6 @@ pub fn prepare_process() -> Result<SigSet> {
     Ok(signals)
 }
 
-/// Whether these programs can be started on this machine.
-pub fn check_programs(programs: &[rollcall::launch::agent::ProgramSpec]) -> Result<()> {
-    let inherited = std::env::vars_os().collect();
-    for program in programs {
-        executable::Executable::prepare(program, &inherited)?;
-    }
-    Ok(())
-}
-
 enum Event {
     Command(NodeCommand),
     /// The hub has answered, or will not.

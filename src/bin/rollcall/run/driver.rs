@@ -221,9 +221,6 @@ impl Launcher {
             !(self.plan.is_loopback_only && leaves_machine),
             "the job started on one machine, and listens only on loopback; start it with --interfaces"
         );
-        if !leaves_machine {
-            node::check_programs(&self.plan.spawned_programs(&request))?;
-        }
         let contact = self.hub.spawned(id, layout.clone())?;
         self.add_namespace(
             Some(id),
