@@ -38,3 +38,4 @@ mod pmix;
 mod slurm;
 mod trust;
 mod ucx;
+mod waits;
