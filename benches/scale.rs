@@ -9,8 +9,8 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use model::internals::{Collect, NodeId, TREE_BYTES};
 use model::{Scenario, Simulation, Step};
+use rollcall::internals::{Collect, NodeId, TREE_BYTES};
 
 const RANKS_PER_NODE: u32 = 100;
 /// All simulated nodes share this machine's memory, so they cannot each collect the default budget.

@@ -4,51 +4,49 @@
 //! A launcher makes one [`Hub`] for a job and one [`Node`] on each machine. A program that wants the
 //! layer between the nodes for itself joins as a [`Peer`]. All three are made with a [`Config`].
 //!
-//! The modules below are the map: each uses only those above it, and all up to `hub` do no I/O.
-//! The hidden ones are public for the simulation and the fuzz targets, and may change at any time.
+//! The modules below are the map. Each uses only those above it, and all up to `hub` do no I/O.
+//! `docs/architecture.md` follows a request through them.
 
-pub mod error;
-pub mod limits;
-pub mod util;
+mod error;
+mod limits;
+mod util;
 
-pub mod settings;
-pub mod topology;
+mod settings;
+mod topology;
 
-pub mod job;
+mod job;
 
-pub mod client;
+mod client;
 
-#[doc(hidden)]
-pub mod link;
+mod link;
 
-#[doc(hidden)]
-pub mod store;
+mod store;
 
-#[doc(hidden)]
-pub mod fence;
+mod fence;
 
-#[doc(hidden)]
-pub mod pmix;
+mod pmi;
+mod pmix;
 
-#[doc(hidden)]
-pub mod pmi;
+mod message;
 
-#[doc(hidden)]
-pub mod message;
-
-#[doc(hidden)]
-pub mod node;
-
-#[doc(hidden)]
-pub mod hub;
+mod hub;
+mod node;
 
 mod transport;
 
 mod runtime;
 
+// Public only because the command and the Slurm plugin are crates of their own.
+#[doc(hidden)]
 pub mod launch;
+#[doc(hidden)]
+pub mod support;
 
 mod ffi;
+
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod internals;
 
 pub use client::call::{Program, Spawn};
 pub use client::environment::is_stale_variable;
@@ -60,10 +58,11 @@ pub use job::world::Namespace;
 pub use job::{CommandLine, Exit, Rank};
 pub use link::Route;
 pub use node::{Message, NodeEvent};
+pub use runtime::{Config, Hub, Node, Peer, RankEnvironment};
 #[doc(hidden)]
-pub use runtime::Rendezvous;
-pub use runtime::{Config, Hub, Node, Peer, PmiClient, RankEnvironment, machine, process};
-pub use settings::{OnFailure, Path, PmiChannel, SETTINGS, Setting, Settings};
+pub use runtime::{PmiClient, machine, process};
+pub use settings::{Interfaces, OnFailure, Path, PmiChannel, SETTINGS, Setting, Settings};
+#[doc(hidden)]
 pub use topology::Topology;
 
 #[cfg(test)]

@@ -2,9 +2,9 @@
 
 use rollcall::Rank;
 
-use super::internals::ConnectionId;
 use super::job::{Job, NAME};
 use super::messages;
+use rollcall::internals::ConnectionId;
 
 /// libpmix keeps the tags below this for itself.
 const FIRST_TAG: u32 = 101;

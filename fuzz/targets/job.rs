@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rollcall::{HostList, Launch, Layout, Path, Settings};
 
-use super::internals::{
+use rollcall::internals::{
     Action, ConnectionId, Endpoints, Hub, Identity, Node, NodeId, Secret, Setup,
 };
 

@@ -8,8 +8,10 @@ use std::time::Duration;
 use rollcall::{CommandLine, Exit, Rank, Settings};
 
 use super::damage;
-use super::internals::{Endpoints, Node, NodeId, Setup, Ticket, agent, slurm};
 use super::job::{identity, launch};
+use rollcall::internals::{Endpoints, Node, NodeId, Setup};
+use rollcall::launch::slurm::ticket::Ticket;
+use rollcall::launch::{agent, slurm};
 
 static TICKET: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let ticket = Ticket {

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use rollcall::{Path, Rank};
 
-use super::internals::{Action, Links, NodeId};
 use super::job::{Job, identity};
 use super::messages;
+use rollcall::internals::{Action, Links, NodeId};
 
 const NODE: NodeId = NodeId(0);
 const PEER: NodeId = NodeId(1);

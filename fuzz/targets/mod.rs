@@ -6,7 +6,6 @@
 //! a fault belongs there too.
 
 mod clients;
-mod internals;
 mod job;
 mod launch;
 mod links;

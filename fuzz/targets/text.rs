@@ -3,7 +3,10 @@
 use rollcall::{Config, HostList, SETTINGS, Topology};
 use tempfile::NamedTempFile;
 
-use super::internals::{Contact, Mapping, Site, SlurmConf, configure_step, hosts, slurm};
+use rollcall::internals::Contact;
+use rollcall::launch::mpi_conf::{Site, SlurmConf, configure_step};
+use rollcall::launch::placement::Mapping;
+use rollcall::launch::{hosts, slurm};
 
 /// Longer host lists would only slow the fuzzer down.
 const MOST_HOSTS: u32 = 1000;

@@ -28,8 +28,9 @@ pub struct FenceName {
     pub generation: u64,
 }
 
+#[cfg(test)]
 impl FenceName {
-    /// Sorts before every other.
+    /// The first fence of some series.
     pub const FIRST: Self = Self {
         id: FenceId([0; 16]),
         generation: 0,

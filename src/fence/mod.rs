@@ -25,7 +25,7 @@ use std::collections::{BTreeSet, VecDeque};
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
 
-pub use self::message::{FenceId, FenceName, Outcome, Step, Summary, Waiting};
+pub use self::message::{FenceId, FenceName, Step, Waiting};
 pub use self::plan::Plan;
 use self::policy::Policy;
 pub use self::policy::TREE_BYTES;

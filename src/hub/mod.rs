@@ -206,6 +206,7 @@ impl Hub {
     }
 
     /// Whether a node has left or was given up.
+    #[cfg(feature = "internals")]
     pub fn has_departed(&self, node: NodeId) -> bool {
         self.directory.has_departed(node)
     }

@@ -7,6 +7,8 @@ use crate::error::{Result, invalid};
 use crate::job::NodeId;
 use crate::util::text::commas;
 
+const PREFIX: &str = "rollcall1/";
+
 /// Proof of belonging to a job. It never prints.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Secret(pub [u8; 32]);
@@ -35,7 +37,7 @@ impl Contact {
     /// `rollcall1/SECRET/FIRST NODE/ADDRESS,...`, which survives PMI and a shell.
     pub fn encode(&self) -> String {
         format!(
-            "rollcall1/{}/{}/{}",
+            "{PREFIX}{}/{}/{}",
             hex::encode(self.secret.0),
             self.first_node.0,
             commas(&self.addresses)
@@ -44,22 +46,24 @@ impl Contact {
 
     /// The reverse of [`Self::encode`]. The error never quotes the text, which may hold a secret.
     pub fn parse(text: &str) -> Result<Self> {
-        let read = || {
-            let mut fields = text.trim().strip_prefix("rollcall1/")?.splitn(3, '/');
-            let mut secret = [0; 32];
-            hex::decode_to_slice(fields.next()?, &mut secret).ok()?;
-            let first_node = NodeId(fields.next()?.parse().ok()?);
-            let addresses = fields
-                .next()?
-                .splitn(Self::MOST_ADDRESSES, ',')
-                .map(|address| address.parse().ok());
-            Some(Self {
-                secret: Secret(secret),
-                first_node,
-                addresses: addresses.collect::<Option<_>>()?,
-            })
-        };
-        read().ok_or_else(|| invalid("the contact string is not one that a rollcall hub made"))
+        Self::read_fields(text.trim())
+            .ok_or_else(|| invalid("the contact string is not one that a rollcall hub made"))
+    }
+
+    fn read_fields(text: &str) -> Option<Self> {
+        let mut fields = text.strip_prefix(PREFIX)?.splitn(3, '/');
+        let mut secret = [0; 32];
+        hex::decode_to_slice(fields.next()?, &mut secret).ok()?;
+        let first_node = NodeId(fields.next()?.parse().ok()?);
+        let mut addresses = Vec::new();
+        for address in fields.next()?.splitn(Self::MOST_ADDRESSES, ',') {
+            addresses.push(address.parse().ok()?);
+        }
+        Some(Self {
+            secret: Secret(secret),
+            first_node,
+            addresses,
+        })
     }
 }
 

@@ -3,10 +3,13 @@
 //! Order, repeats and zero padding are kept. A list of numbered hosts takes constant space, which
 //! keeps what the hub sends each node small.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Result, invalid};
 use crate::limits;
+use crate::util::text::one_line;
 
 const LONGEST_NAME: usize = 255;
 
@@ -35,6 +38,19 @@ impl Group {
         };
         let (number, width) = (u64::from(first) + u64::from(offset), usize::from(width));
         format!("{prefix}{number:0width$}{suffix}")
+    }
+
+    /// Where a name stands, if this group begins at `start`.
+    fn positions(&self, name: &str, start: u32) -> Option<Range<u32>> {
+        let Some((first, _)) = self.number else {
+            return (self.prefix == name).then_some(start..self.end);
+        };
+        let digits = name.strip_prefix(&self.prefix)?;
+        let number: u64 = digits.strip_suffix(&self.suffix)?.parse().ok()?;
+        let offset = u32::try_from(number.checked_sub(first.into())?).ok()?;
+        let position = start.checked_add(offset)?;
+        let is_there = position < self.end && self.name(offset) == name;
+        is_there.then(|| position..position + 1)
     }
 
     fn of(name: &str, end: u32) -> Self {
@@ -80,15 +96,12 @@ impl HostList {
     /// Reads names separated by commas or white space, each with any number of `[ranges]`.
     pub fn parse(text: &str) -> Result<Self> {
         let mut list = Self::default();
-        for pattern in split_outside_brackets(text, |character| {
-            character == ',' || character.is_whitespace()
-        }) {
-            list.expand("", pattern).map_err(|error| {
-                error.kind.because(format!(
-                    "host list {:?}: {error}",
-                    crate::util::text::one_line(pattern)
-                ))
-            })?;
+        let is_separator = |character: char| character == ',' || character.is_whitespace();
+        for pattern in split_outside_brackets(text, is_separator) {
+            if let Err(error) = list.expand("", pattern) {
+                let message = format!("host list {:?}: {error}", one_line(pattern));
+                return Err(error.kind.because(message));
+            }
         }
         Ok(list)
     }
@@ -163,29 +176,10 @@ impl HostList {
 
     /// Where a name stands, in time that follows the list's encoded size.
     pub fn positions<'a>(&'a self, name: &'a str) -> impl Iterator<Item = u32> + 'a {
-        self.groups
-            .iter()
-            .enumerate()
-            .filter_map(move |(index, group)| {
-                let offset = match group.number {
-                    Some((first, _)) => {
-                        let digits = name
-                            .strip_prefix(&group.prefix)?
-                            .strip_suffix(&group.suffix)?;
-                        u32::try_from(digits.parse::<u64>().ok()?.checked_sub(first.into())?)
-                            .ok()?
-                    }
-                    None => {
-                        return (group.prefix == name).then_some(self.start_of(index)..group.end);
-                    }
-                };
-                let position = self
-                    .start_of(index)
-                    .checked_add(offset)
-                    .filter(|position| *position < group.end)?;
-                (group.name(offset) == name).then_some(position..position + 1)
-            })
-            .flatten()
+        self.groups.iter().enumerate().flat_map(|(index, group)| {
+            let start = self.start_of(index);
+            group.positions(name, start).unwrap_or_default()
+        })
     }
 
     /// Checks a list that arrived from another process.
@@ -194,9 +188,10 @@ impl HostList {
         if !self.groups.is_sorted_by(|a, b| a.end < b.end) {
             return Err(invalid("the host list is out of order"));
         }
-        self.groups
-            .iter()
-            .try_for_each(|group| check_name(&group.name(0)))
+        for group in &self.groups {
+            check_name(&group.name(0))?;
+        }
+        Ok(())
     }
 }
 

@@ -36,6 +36,15 @@ impl Run {
         self.first_node + (rank - self.start) / self.width % self.nodes
     }
 
+    /// Whether it begins at rank `start`, is not empty, and stays within so many nodes.
+    fn fits(&self, start: u32, nodes: u32) -> bool {
+        let round = u64::from(self.nodes) * u64::from(self.width);
+        self.start == start
+            && self.start < self.end
+            && (1..=2 * u64::from(limits::RANKS)).contains(&round)
+            && self.first_node.saturating_add(self.nodes) <= nodes
+    }
+
     /// The longest run that matches the placement from rank `start` on.
     fn matching(placement: &[u32], start: u32) -> Self {
         let rest = &placement[start as usize..];
@@ -70,12 +79,13 @@ impl Layout {
         limits::check("ranks", placement.len(), limits::RANKS as usize)?;
         let mut counts = vec![0; hosts.len() as usize];
         for (rank, node) in placement.iter().enumerate() {
-            *counts.get_mut(*node as usize).ok_or_else(|| {
-                invalid(format!(
+            let Some(count) = counts.get_mut(*node as usize) else {
+                return Err(invalid(format!(
                     "rank {rank} is placed on node {node}, but there are {} nodes",
                     hosts.len()
-                ))
-            })? += 1;
+                )));
+            };
+            *count += 1;
         }
         for (host, count) in hosts.iter().zip(counts) {
             limits::check("ranks on one node", count, limits::LOCAL_RANKS)?;
@@ -90,7 +100,8 @@ impl Layout {
         while (layout.size() as usize) < placement.len() {
             layout.runs.push(Run::matching(placement, layout.size()));
         }
-        layout.check().map(|()| layout)
+        layout.check()?;
+        Ok(layout)
     }
 
     pub(super) fn empty() -> Self {
@@ -121,11 +132,14 @@ impl Layout {
                 self.size()
             )));
         }
-        self.programs = sizes
-            .iter()
-            .scan(0, |next, size| Some(std::mem::replace(next, *next + size)))
-            .collect();
-        self.check().map(|()| self)
+        self.programs.clear();
+        let mut first_rank = 0;
+        for size in sizes {
+            self.programs.push(first_rank);
+            first_rank += size;
+        }
+        self.check()?;
+        Ok(self)
     }
 
     /// The number of ranks.
@@ -164,7 +178,9 @@ impl Layout {
     pub fn ranks_by_node(&self) -> Vec<Vec<u32>> {
         let mut nodes = vec![Vec::new(); self.hosts.len() as usize];
         for run in &self.runs {
-            (run.start..run.end).for_each(|rank| nodes[run.node_of(rank) as usize].push(rank));
+            for rank in run.start..run.end {
+                nodes[run.node_of(rank) as usize].push(rank);
+            }
         }
         nodes
     }
@@ -220,15 +236,12 @@ impl Layout {
         if self.runs.is_empty() {
             return Err(invalid("a layout needs at least one rank and one host"));
         }
-        let starts = [0].into_iter().chain(self.runs.iter().map(|run| run.end));
-        let runs_fit = self.runs.iter().zip(starts).all(|(run, start)| {
-            (run.start == start && run.start < run.end)
-                && (1..=2 * u64::from(limits::RANKS))
-                    .contains(&(u64::from(run.nodes) * u64::from(run.width)))
-                && run.first_node.saturating_add(run.nodes) <= self.hosts.len()
-        });
-        if !runs_fit {
-            return Err(invalid("the placement does not fit the host list"));
+        let mut start = 0;
+        for run in &self.runs {
+            if !run.fits(start, self.hosts.len()) {
+                return Err(invalid("the placement does not fit the host list"));
+            }
+            start = run.end;
         }
         if self.programs.first() != Some(&0) || self.programs().any(|ranks| ranks.is_empty()) {
             return Err(invalid("every program needs at least one rank"));

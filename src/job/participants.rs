@@ -15,20 +15,21 @@ pub struct Participants(Vec<(NamespaceId, Range<u32>)>);
 impl Participants {
     /// The union of these ranges.
     pub fn new(ranges: impl IntoIterator<Item = (NamespaceId, Range<u32>)>) -> Self {
-        let mut ranges: Vec<_> = ranges
-            .into_iter()
-            .filter(|(_, ranks)| !ranks.is_empty())
-            .collect();
+        let mut ranges = Vec::from_iter(ranges);
+        ranges.retain(|(_, ranks)| !ranks.is_empty());
         ranges.sort_by_key(|(namespace, ranks)| (*namespace, ranks.start));
-        ranges.dedup_by(|(namespace, next), (kept_namespace, kept)| {
-            let joins = namespace == kept_namespace && next.start <= kept.end;
-            if joins {
-                kept.end = kept.end.max(next.end);
+        let mut merged: Vec<(NamespaceId, Range<u32>)> = Vec::new();
+        for (namespace, ranks) in ranges {
+            if let Some((last_namespace, last)) = merged.last_mut()
+                && *last_namespace == namespace
+                && ranks.start <= last.end
+            {
+                last.end = last.end.max(ranks.end);
+            } else {
+                merged.push((namespace, ranks));
             }
-            joins
-        });
-        ranges.shrink_to_fit();
-        Self(ranges)
+        }
+        Self(merged)
     }
 
     /// Every rank of a namespace.

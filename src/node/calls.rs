@@ -41,6 +41,7 @@ impl Node {
     }
 
     /// Any reply for a direct client.
+    #[cfg(feature = "internals")]
     pub fn poll_reply(&mut self) -> Option<(RequestId, Reply)> {
         self.clients.poll_direct_reply()
     }
@@ -252,7 +253,7 @@ impl Node {
         }
     }
 
-    fn disconnect(&mut self, client: u64, now: Time) {
+    pub(super) fn disconnect(&mut self, client: u64, now: Time) {
         self.clients.close(client);
         self.client_closed(ConnectionId(client), now);
     }

@@ -16,13 +16,6 @@ use crate::{pmi, pmix};
 /// Clients' connections are numbered from here, so that they can share a table with those of links.
 const FIRST_CLIENT: u64 = 1 << 40;
 
-impl ConnectionId {
-    /// Whether it is a client's, or else a link's.
-    pub fn is_client(self) -> bool {
-        self.0 >= FIRST_CLIENT
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Protocol {
     Pmix,
@@ -229,6 +222,7 @@ impl Clients {
         !self.direct_replies.is_empty()
     }
 
+    #[cfg(feature = "internals")]
     pub fn poll_direct_reply(&mut self) -> Option<(RequestId, Reply)> {
         self.direct_replies.pop_first()
     }

@@ -63,12 +63,8 @@ impl Node {
 
     /// Ends the job, because this node cannot go on.
     pub fn fail(&mut self, error: &Error, now: Time) {
-        if self.ended.is_none() {
-            let message = format!("{}: {error}", self.here.host_name());
-            self.send_to_hub(&ToHub::Fail(message.clone()), now);
-            let hub_knows = self.links.route(NodeId::HUB).path.is_some();
-            self.end(1, error.kind.because(message), hub_knows);
-        }
+        let message = format!("{}: {error}", self.here.host_name());
+        self.end_job(error.kind.because(message), now);
     }
 
     /// The same, but only if a rank joins.
@@ -114,15 +110,7 @@ impl Node {
         let result = match newcomer {
             Newcomer::Rank => self.admit(request, rank, now),
             Newcomer::PoolWorker => self.admit_worker(request, rank),
-            Newcomer::Program(name) => {
-                let who = self.here.world.describe(self.here.namespace.process(rank));
-                let text = format!(
-                    "{who} ran another MPI program, {name:?}, which was refused because it would \
-                     join as the same rank; start it with MPI_Comm_spawn, or with `rollcall run -n 1`"
-                );
-                self.warn("inner program", text, now);
-                Err(ErrorKind::Exists.because(format!("rank {rank} has joined already")))
-            }
+            Newcomer::Program(name) => return self.refuse_program(request, rank, &name, now),
         };
         if let Err(error) = result {
             self.replies.push_back((request, Err(error)));
@@ -273,6 +261,14 @@ impl Node {
         }
     }
 
+    fn end_job(&mut self, error: Error, now: Time) {
+        if self.ended.is_none() {
+            self.send_to_hub(&ToHub::Fail(error.message.clone()), now);
+            let hub_knows = self.links.route(NodeId::HUB).path.is_some();
+            self.end(1, error, hub_knows);
+        }
+    }
+
     fn open(&mut self, now: Time) {
         self.phase = self.phase.max(Phase::Open);
         self.send_to_hub(&ToHub::Open(self.endpoints.clone()), now);
@@ -325,6 +321,28 @@ impl Node {
         self.clients.isolate(request.client, rank, view);
         self.replies.push_back((request, Ok(Answer::Done)));
         Ok(())
+    }
+
+    /// A program that a rank has started wants to join as that rank.
+    fn refuse_program(&mut self, request: RequestId, rank: Rank, name: &str, now: Time) {
+        let who = self.here.world.describe(self.here.namespace.process(rank));
+        let text = format!(
+            "{who} ran another MPI program, {name:?}, which was refused because it would join as \
+             the same rank; start it with MPI_Comm_spawn, or with `rollcall run -n 1`"
+        );
+        let client = request.client;
+        if self.clients.rank(client).is_some() {
+            // It speaks on the rank's own PMI descriptor, where its calls cannot be told from the rank's.
+            return self.end_job(ErrorKind::Exists.because(text), now);
+        }
+        self.warn("inner program", text, now);
+        if self.clients.protocol(client) == Some(Protocol::Pmi) {
+            // MPICH 4.0 ignores an error in the reply, and would go on to hang.
+            self.disconnect(client, now);
+        } else {
+            let error = ErrorKind::Exists.because(format!("rank {rank} has joined already"));
+            self.replies.push_back((request, Err(error)));
+        }
     }
 
     fn release_joins(&mut self, requests: Vec<RequestId>) {

@@ -104,6 +104,7 @@ pub struct Setup {
     pub answers_inquiries: bool,
 }
 
+#[cfg(feature = "internals")]
 impl Setup {
     /// A node that learns its namespace from the hub, and has no scheduler behind it.
     pub fn new(
@@ -198,6 +199,7 @@ impl Node {
     }
 
     /// Moves the crossover between the tree and the exchange, in order to compare them.
+    #[cfg(feature = "internals")]
     pub fn set_tree_bytes(&mut self, bytes: u64) {
         self.fences = Fences::new(self.here.node, bytes, self.settings.collect_budget);
     }

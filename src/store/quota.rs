@@ -69,12 +69,6 @@ impl Charge {
         self.bytes += bytes;
     }
 
-    pub(super) fn shrink(&mut self, bytes: usize) {
-        let bytes = bytes.min(self.bytes);
-        self.used.fetch_sub(bytes, Relaxed);
-        self.bytes -= bytes;
-    }
-
     /// Makes the charge last as long as any slice of the result.
     pub(super) fn attach(self, buffer: impl AsRef<[u8]> + Send + 'static) -> Bytes {
         Bytes::from_owner(ChargedBuffer {

@@ -111,11 +111,6 @@ impl KeyTable {
         Ok(())
     }
 
-    /// The reverse of [`Self::charge`].
-    pub fn release(&mut self, bytes: usize) {
-        self.charged.shrink(bytes);
-    }
-
     /// Stores a commit of one of our ranks.
     pub fn commit(&mut self, owner: Process, entries: Vec<(Scope, KeyValue)>) -> Result<()> {
         for (scope, entry) in entries {

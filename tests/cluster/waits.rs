@@ -74,12 +74,17 @@ cases! {
 fn an_inner_program_is_refused_by_name(stack: Stack) {
     let inner = command(stack, "mpi_hello 4");
     let program = command(stack, &format!("mpi_system 4 '{inner}'"));
-    for launcher in launchers(2, 2) {
-        let outcome = run(&format!("{launcher} {program}"));
-        outcome
-            .says(&["rank 1 on ", "ran another MPI program, \"mpi_hello\""])
-            .passes()
-            .require(outcome.stdout.contains("it failed"), "its failure");
+    let message = ["rank 1 on ", "ran another MPI program, \"mpi_hello\""];
+    for (channel, launcher) in ["port", "fd"].into_iter().zip(launchers(2, 2)) {
+        let outcome = run(&format!("ROLLCALL_PMI={channel} {launcher} {program}"));
+        outcome.says(&message);
+        if channel == "fd" && stack.0.starts_with("mpich") {
+            // Both programs speak on one descriptor, so the job cannot go on.
+            outcome.exits(1);
+        } else {
+            let has_failed = outcome.stdout.contains("it failed");
+            outcome.passes().require(has_failed, "its failure");
+        }
     }
 }
 

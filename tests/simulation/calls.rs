@@ -7,8 +7,8 @@ use crate::jobs::{
     add_network_faults, any_collect, any_job, any_layout, any_steps, any_target, assert_succeeded,
     count_events, each_seed, first_steps, seconds,
 };
-use crate::model::internals::{Collect, NamespaceId, Wait};
 use crate::model::{Fault, Key, Scenario, Simulation, Step, Target, hosts, process};
+use rollcall::internals::{Collect, NamespaceId, Wait};
 
 const LAUNCH: u32 = 0;
 const CHILDREN: u32 = 1;

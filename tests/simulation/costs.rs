@@ -3,8 +3,8 @@
 use rollcall::Path;
 
 use crate::jobs::{assert_succeeded, hello, seconds};
-use crate::model::internals::{Collect, NodeId};
 use crate::model::{Fault, Scenario, Simulation, Step};
+use rollcall::internals::{Collect, NodeId};
 
 #[test]
 fn a_firewall_between_all_nodes_costs_under_half_a_second() {

@@ -5,8 +5,8 @@ use rollcall::OnFailure;
 use crate::jobs::{
     add_network_faults, any_job, assert_succeeded, count_events, each_seed, hello, seconds,
 };
-use crate::model::internals::{Collect, NodeId};
 use crate::model::{Fault, Scenario, Simulation, Step, process};
+use rollcall::internals::{Collect, NodeId};
 
 #[test]
 fn jobs_survive_network_faults_at_any_step() {

@@ -6,8 +6,8 @@ use std::time::Duration;
 use fastrand::Rng;
 use rollcall::{Layout, Path};
 
-use crate::model::internals::{Collect, NodeId, Wait};
 use crate::model::{Fault, Key, Scenario, Simulation, Step, Subset, Target, hosts};
+use rollcall::internals::{Collect, NodeId, Wait};
 
 const DEFAULT_SEEDS: u64 = 1000;
 

@@ -115,7 +115,7 @@ fn a_value_over_the_limit_is_refused_and_the_job_goes_on() {
     let hub = hub(&config, 1, 1);
     let (peer, huge) = (
         Peer::join(&config, hub.contact(), 0).unwrap(),
-        vec![0; rollcall::limits::VALUE + 1],
+        vec![0; rollcall::support::limits::VALUE + 1],
     );
     assert_eq!(
         peer.put(b"key", &huge).unwrap_err().kind,

@@ -4,7 +4,7 @@ use std::net::TcpStream;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
-use rollcall::job::contact::Contact;
+use rollcall::internals::Contact;
 use rollcall::{ErrorKind, Exit, Node, Path, Peer};
 
 use crate::{PATIENCE, await_that, config, hub, peers, printed, wire_up};

@@ -4,8 +4,8 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::sync::{Arc, Mutex};
 
-use rollcall::job::contact::{Contact, Secret};
-use rollcall::limits;
+use rollcall::internals::{Contact, Secret};
+use rollcall::support::limits;
 use rollcall::{ErrorKind, Node, Peer};
 
 use crate::{PATIENCE, config, hub, peers, printed, wire_up};

@@ -2,8 +2,8 @@
 
 use std::ffi::{CStr, CString, c_char, c_int};
 
-use rollcall::error::invalid;
 use rollcall::launch::environment::EditableEnvironment;
+use rollcall::support::invalid;
 use rollcall::{ErrorKind, Result};
 
 use super::Slurm;

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, CString, c_char};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use rollcall::util::text::one_line;
+use rollcall::support::one_line;
 
 use super::function;
 

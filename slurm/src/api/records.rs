@@ -5,7 +5,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::slice::from_raw_parts;
 
-use rollcall::error::invalid;
+use rollcall::support::invalid;
 use rollcall::{HostList, Layout, Rank, Result};
 
 use super::{Slurm, failed, function};

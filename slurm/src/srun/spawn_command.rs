@@ -13,11 +13,12 @@ use std::process::{Command, Stdio};
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::signal::SigSet;
-use rollcall::error::invalid;
 use rollcall::launch::environment::spawn_variables;
 use rollcall::launch::slurm::FurtherStep;
 use rollcall::launch::slurm::command::SrunCommand;
-use rollcall::{Layout, Program, Result, limits};
+use rollcall::support::invalid;
+use rollcall::support::limits;
+use rollcall::{Layout, Program, Result};
 
 /// The number of the socket that the new srun inherits.
 pub const SOCKET_VARIABLE: &str = "ROLLCALL_SLURM_PARENT";

@@ -24,10 +24,10 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
-use rollcall::error::invalid;
 use rollcall::launch::environment::{EditableEnvironment, merge};
 use rollcall::launch::mpi_conf::{Site, SlurmConf};
 use rollcall::launch::slurm::ticket::{self, Ticket};
+use rollcall::support::invalid;
 use rollcall::{Config, Error, Node, OnFailure, Result};
 
 use crate::api::{self, Environment, Slurm, StepId, StepdSocket, Task, failed};

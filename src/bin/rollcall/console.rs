@@ -11,7 +11,7 @@ use nix::fcntl::{FcntlArg, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 pub use rollcall::launch::agent::Stream;
 use rollcall::launch::supervisor::prefixed;
-use rollcall::util::text::one_line;
+use rollcall::support::one_line;
 
 struct Console {
     shows_progress: bool,

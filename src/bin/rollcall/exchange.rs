@@ -4,7 +4,8 @@
 //! Every method of [`Exchange`] is collective: all ranks call it, in the same order.
 
 use anyhow::{Result, ensure};
-use rollcall::{Config, Hub, Peer, PmiClient, Rendezvous};
+use rollcall::support::Rendezvous;
+use rollcall::{Config, Hub, Peer, PmiClient};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 

@@ -160,12 +160,3 @@ fn a_global_value_is_held_once_and_committing_it_again_changes_nothing() {
     table.commit(process(0), commit(2)).unwrap();
     assert_eq!((table.used(), table.has_overwrites()), (used, true));
 }
-
-#[test]
-fn a_release_undoes_a_charge() {
-    let mut table = KeyTable::new(100);
-    table.charge(60).unwrap();
-    assert!(table.charge(60).is_err());
-    table.release(60);
-    assert!(table.charge(100).is_ok());
-}

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rollcall::{ErrorKind, Exit, Message};
 
-use super::internals::{Answer, Collect, Name, NamespaceId, NodeId, Process, Reply, Wait};
 use super::ranks::{Ranks, namespace_name};
 use super::script::{Key, Step, number_in, process, value};
+use rollcall::internals::{Answer, Collect, Name, NamespaceId, NodeId, Process, Reply, Wait};
 
 /// What has gone wrong in a job, which excuses some failures.
 pub struct Damage<'a> {

@@ -5,7 +5,6 @@
 //! the core's state machines, the [`Network`] and the [`Ranks`]. [`Checks`] judges what ranks get.
 
 mod checks;
-pub mod internals;
 mod network;
 mod ranks;
 mod scenario;
@@ -18,12 +17,12 @@ use std::time::{Duration, Instant};
 use rollcall::{Exit, HubEvent, Launch, NodeEvent, Settings, Spawn};
 
 use self::checks::Checks;
-use self::internals::{Endpoints, Hub, Identity, Node, NodeId, Phase, Process, Secret, Setup};
 use self::network::{Network, Packet, address, ucx_address};
 use self::ranks::{JOB_NAME, Ranks};
 pub use self::scenario::{Fault, Scenario, hosts};
 pub use self::script::{Key, Step, Subset, Target, process};
 use self::steps::Client;
+use rollcall::internals::{Endpoints, Hub, Identity, Node, NodeId, Phase, Process, Secret, Setup};
 
 /// A job that goes on for this long has hung.
 const LONGEST_JOB: Duration = Duration::from_secs(20_000);

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use rollcall::Path;
 
-use super::internals::{Action, Address, Cause, Chunks, ConnectionId, Links, NodeId, total_length};
+use rollcall::internals::{
+    Action, Address, Cause, Chunks, ConnectionId, Links, NodeId, total_length,
+};
 
 /// How long the kernel takes to give up on a silent connection.
 const KEEP_ALIVE: Duration = Duration::from_secs(12);

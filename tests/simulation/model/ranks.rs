@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use rollcall::{Exit, Layout, Program, Spawn};
 
-use super::internals::{
+use super::script::{Key, QUEUE, Step, Target, process, value};
+use rollcall::internals::{
     Call, Fence, Get, KeyValue, NamespaceId, NodeId, Operation, Owner, Participants, Process,
     Question, Scope, Wait,
 };
-use super::script::{Key, QUEUE, Step, Target, process, value};
 
 /// The name of the first namespace.
 pub const JOB_NAME: &str = "simulated";

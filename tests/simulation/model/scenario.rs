@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use rollcall::{HostList, Layout, Path, Settings};
 
-use super::internals::{NodeId, Process, TREE_BYTES};
 use super::network::Model;
 use super::script::Step;
+use rollcall::internals::{NodeId, Process, TREE_BYTES};
 
 #[derive(Clone)]
 pub struct Scenario {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use rollcall::{Layout, Rank};
 
-use super::internals::{Collect, NamespaceId, Process, Wait};
+use rollcall::internals::{Collect, NamespaceId, Process, Wait};
 
 /// The name under which ranks queue with [`Step::Offer`].
 pub const QUEUE: &str = "queue";

@@ -6,9 +6,9 @@ use std::time::Duration;
 use rollcall::{ErrorKind, Exit, OnFailure};
 
 use super::checks::Damage;
-use super::internals::{NodeId, Process, Reply, RequestId};
 use super::script::{Step, value};
 use super::{Event, Host, Simulation};
+use rollcall::internals::{NodeId, Process, Reply, RequestId};
 
 /// A launched rank's connection to its node.
 pub struct Client {

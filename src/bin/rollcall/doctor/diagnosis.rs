@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use rollcall::Path;
-use rollcall::util::text::commas;
+use rollcall::support::commas;
 
 use super::finding::{Finding, Level};
 use super::report::{HostReport, Probe, Reach};

@@ -13,7 +13,7 @@ use std::fmt::Write;
 use std::time::Duration;
 
 use anyhow::Result;
-use rollcall::util::text::one_line;
+use rollcall::support::one_line;
 use rollcall::{Config, Path, PmiClient};
 use serde::Serialize;
 

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use rollcall::Config;
 use rollcall::launch::hosts;
 use rollcall::launch::mpi_conf::{Site, SlurmConf, configure_step};
-use rollcall::util::text::meaningful_lines;
+use rollcall::support::meaningful_lines;
 
 use super::{Finding, Level};
 

@@ -9,7 +9,7 @@ use std::path::Path;
 use nix::unistd::{Pid, getpgid, getsid};
 use rollcall::Rank;
 use rollcall::process::ProcessEntry;
-use rollcall::util::text::one_line;
+use rollcall::support::one_line;
 
 /// A file's device and inode.
 #[derive(Clone, Copy, PartialEq, Eq)]

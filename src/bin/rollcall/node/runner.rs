@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use nix::sys::signal::Signal;
 use rollcall::launch::agent::{Binding, Input, NodeCommand, NodeReport, NodeSpec};
 use rollcall::launch::supervisor::ENDING_SIGNALS;
-use rollcall::util::text::one_line;
+use rollcall::support::one_line;
 use rollcall::{Config, Node, NodeEvent};
 
 use super::Event;

@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use anyhow::{Result, bail, ensure};
 use clap::{Arg, Args, Command, CommandFactory, FromArgMatches};
-use rollcall::settings::switch;
+use rollcall::support::switch;
 
 use super::options::{JobOptions, ProgramOptions};
 

@@ -13,7 +13,7 @@ mod remote;
 use std::ffi::OsString;
 
 use anyhow::Result;
-use rollcall::util::text::ranges;
+use rollcall::support::ranges;
 
 use self::hosts::JobHosts;
 pub use self::options::{Usage, seconds};

@@ -7,7 +7,7 @@ use std::time::Duration;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueHint, value_parser};
 use rollcall::launch::agent::Binding;
-use rollcall::limits;
+use rollcall::support::limits;
 
 use crate::settings::SettingFlags;
 

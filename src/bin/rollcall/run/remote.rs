@@ -17,7 +17,7 @@ use nix::unistd::Pid;
 use rollcall::Exit;
 use rollcall::launch::agent::{self, AgentMessage, NodeCommand, NodeReport, NodeSpec, Variables};
 use rollcall::launch::slurm::FurtherStep;
-use rollcall::util::text::one_line;
+use rollcall::support::one_line;
 
 use crate::children;
 use crate::console::{self, Stream};
