@@ -7,6 +7,13 @@ static rollcall_event *ask_to_spawn(const rollcall_hub *hub, int socket) {
     return hub_event(hub, ROLLCALL_EVENT_SPAWN);
 }
 
+static void ask_with_key(int socket, const char *key, const char *value) {
+    char request[256];
+    snprintf(request, sizeof request, "mcmd=spawn\nnprocs=1\nexecname=worker\ntotspawns=1\nspawnssofar=1\nargcnt=0\n"
+             "preput_num=0\ninfo_num=1\ninfo_key_0=%s\ninfo_val_0=%s\nendcmd\n", key, value);
+    say(socket, request);
+}
+
 static void expect_refusal(const rollcall_hub *hub, int socket, const char *reason) {
     CHECK(!answer_holds(socket, "rc=0"));
     rollcall_event *message = hub_event(hub, ROLLCALL_EVENT_MESSAGE);
@@ -32,6 +39,18 @@ int main(void) {
     expect_refusal(hub, parent, "no room");
 
     rollcall_event_free(ask_to_spawn(hub, parent));
+    expect_refusal(hub, parent, "does not spawn");
+
+    /* What the event has no field for is never passed over in silence. */
+    ask_with_key(parent, "hostfile", "hosts");
+    event = hub_event(hub, ROLLCALL_EVENT_MESSAGE);
+    CHECK(strstr(event->text, "info key hostfile") && !answer_holds(parent, "rc=0"));
+    rollcall_event_free(event);
+    ask_with_key(parent, "npernode", "1");
+    event = hub_event(hub, ROLLCALL_EVENT_MESSAGE);
+    CHECK(strstr(event->text, "ignores the mapping"));
+    rollcall_event_free(event);
+    rollcall_event_free(hub_event(hub, ROLLCALL_EVENT_SPAWN));
     expect_refusal(hub, parent, "does not spawn");
 
     const char *contact;

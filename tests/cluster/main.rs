@@ -36,6 +36,7 @@ mod pauses;
 mod pmi;
 mod pmix;
 mod slurm;
+mod topology;
 mod trust;
 mod ucx;
 mod waits;
