@@ -140,7 +140,7 @@ typedef struct {
   uint32_t program_count;
   // The number of ranks of each program, in rank order.
   const uint32_t *program_sizes;
-  // How many ranks there is room for, spawned ones included; 0 for `size`.
+  // How many ranks the job's slots hold, spawned ones included; 0 for `size`.
   uint32_t universe;
 } rollcall_layout;
 
@@ -318,7 +318,7 @@ int rollcall_peer_get(const rollcall_peer *peer,
                       rollcall_message **value);
 
 // Sends up to 256 MiB to a rank. Messages from one rank to another arrive once, and in order. It waits
-// only for room; after ROLLCALL_WOULD_BLOCK nothing was sent. `data` may be NULL if `length` is 0.
+// only while the receiver is behind; after ROLLCALL_WOULD_BLOCK nothing was sent. `data` may be NULL if `length` is 0.
 int rollcall_peer_send(const rollcall_peer *peer,
                        uint32_t rank,
                        uint32_t tag,

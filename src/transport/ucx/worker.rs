@@ -461,9 +461,8 @@ unsafe extern "C" fn on_message(
 
 unsafe extern "C" fn on_failure(callbacks: *mut c_void, endpoint: ucp_ep_h, status: ucs_status_t) {
     // SAFETY: the argument is our callback state.
-    if let Ok(mut callbacks) =
-        unsafe { &*callbacks.cast::<RefCell<CallbackState>>() }.try_borrow_mut()
-    {
+    let callbacks = unsafe { &*callbacks.cast::<RefCell<CallbackState>>() };
+    if let Ok(mut callbacks) = callbacks.try_borrow_mut() {
         callbacks.failures.push((endpoint, status));
     }
 }
