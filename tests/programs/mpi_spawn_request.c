@@ -2,7 +2,8 @@
  * disconnected from the last. For each spawn it prints `error`, or a line `child RANK HOST DIRECTORY
  * PROBE PMIX_PROBE` for each child, with the values of those two variables or `-`.
  * A key `command` names another program. With `then=linger` the children take a second to exit after
- * they have disconnected, and with `then=fail` they exit with 5 while the parent runs on.
+ * they have disconnected. With `then=fail` they exit with 5 while the parent runs on, and with
+ * `then=fail-late` they finalize first.
  * Run, with an absolute path: mpi_spawn_request ROUNDS COUNT [KEY=VALUE...] */
 #include "mpi_test.h"
 
@@ -20,7 +21,7 @@ static int child(MPI_Comm parent, const char *then) {
     if (equal(then, "fail")) exit(5);
     MPI_Finalize();
     if (equal(then, "linger")) sleep(1);
-    return 0;
+    return equal(then, "fail-late") ? 5 : 0;
 }
 
 int main(int argc, char **argv) {
@@ -51,6 +52,6 @@ int main(int argc, char **argv) {
         }
         MPI_Comm_disconnect(&other);
     }
-    if (equal(then, "fail")) sleep(3);
+    if (strstr(then, "fail")) sleep(3);
     return finish("spawned");
 }

@@ -8,7 +8,7 @@ use crate::support::{Outcome, Stack};
 cases! {
     [
         a_spawn_waits_for_children_that_are_exiting, a_missing_program_is_an_error,
-        children_get_what_the_parent_was_exported, a_child_that_has_disconnected_fails_alone,
+        children_get_what_the_parent_was_exported, a_child_that_has_finalized_fails_alone,
     ] for
     openmpi = Stack::OPENMPI,
     #[cfg(feature = "conda-clients")] openmpi5 = Stack::OPENMPI5,
@@ -16,9 +16,12 @@ cases! {
 }
 
 cases! {
-    [children_go_where_the_keys_say, a_host_outside_the_allocation_is_refused, a_request_sets_variables] for
-    openmpi_keys = Stack::OPENMPI,
-    #[cfg(feature = "conda-clients")] openmpi5_keys = Stack::OPENMPI5,
+    [
+        children_go_where_the_keys_say, a_host_outside_the_allocation_is_refused, a_request_sets_variables,
+        a_child_that_has_disconnected_fails_alone,
+    ] for
+    over_pmix4 = Stack::OPENMPI,
+    #[cfg(feature = "conda-clients")] over_pmix5 = Stack::OPENMPI5,
 }
 
 /// Three nodes with two slots each.
@@ -81,6 +84,11 @@ fn children_get_what_the_parent_was_exported(stack: Stack) {
     require_children(&outcome, Column::Probe, "- -");
 }
 
+fn a_child_that_has_finalized_fails_alone(stack: Stack) {
+    spawn(stack, "", "1 1 then=fail-late").exits(5).has_oks(1);
+}
+
+/// MPICH does not report a disconnect to its launcher.
 fn a_child_that_has_disconnected_fails_alone(stack: Stack) {
     spawn(stack, "", "1 1 then=fail").exits(5).has_oks(1);
 }
