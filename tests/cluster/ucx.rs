@@ -124,7 +124,8 @@ fn a_failure_in_mid_message() {
 fn a_node_holds_as_much_of_ucx_for_four_ranks_as_for_one() {
     let cluster = new_cluster();
     let ports = |launcher: String| {
-        let busy = Busy::under(&cluster, &format!("{UCX} {launcher}"));
+        // With descriptors, no rank adds a port for PMI.
+        let busy = Busy::under(&cluster, &format!("{UCX} ROLLCALL_PMI=fd {launcher}"));
         // Each UCX worker listens on ports of its own.
         let ports = cluster.listeners("n1", busy.daemon(0)).len();
         busy.survives().used_only("ucx");

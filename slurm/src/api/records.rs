@@ -87,7 +87,7 @@ struct StepRecord<Id> {
 
 /// The fields of a step's layout that every release has. What comes before them varies.
 #[repr(C)]
-struct Placement {
+struct LayoutRecord {
     nodes: u32,
     hosts: *const c_char,
     _plane: u16,
@@ -151,7 +151,7 @@ impl<Id: Copy> StepInformation<Id> {
     }
 }
 
-impl Placement {
+impl LayoutRecord {
     /// # Safety
     /// It is Slurm's own, with a count and that many ranks for each node.
     unsafe fn to_layout(&self) -> Result<Layout> {
@@ -225,7 +225,7 @@ impl Slurm {
 
     /// # Safety
     /// `layout` is null or one of this release's step layouts, and outlives the result.
-    unsafe fn placement<'a>(&self, layout: *const c_void) -> Option<&'a Placement> {
+    unsafe fn placement<'a>(&self, layout: *const c_void) -> Option<&'a LayoutRecord> {
         if layout.is_null() {
             return None;
         }
@@ -238,7 +238,8 @@ impl Slurm {
             1
         };
         // SAFETY: the caller vouches for the layout.
-        let placement: &Placement = unsafe { &*layout.cast::<usize>().add(pointers_before).cast() };
+        let placement: &LayoutRecord =
+            unsafe { &*layout.cast::<usize>().add(pointers_before).cast() };
         let is_whole =
             !placement.hosts.is_null() && !placement.counts.is_null() && !placement.ranks.is_null();
         is_whole.then_some(placement)
@@ -308,9 +309,9 @@ mod tests {
         );
         assert_eq!(
             [
-                offset_of!(Placement, counts),
-                offset_of!(Placement, size),
-                offset_of!(Placement, ranks)
+                offset_of!(LayoutRecord, counts),
+                offset_of!(LayoutRecord, size),
+                offset_of!(LayoutRecord, ranks)
             ],
             [24, 32, 40]
         );

@@ -35,13 +35,13 @@ pub struct Spawner(Arc<Shared>);
 struct Shared {
     hub: Arc<Hub>,
     first_step: FirstStep,
-    state: Mutex<State>,
+    state: Mutex<SpawnList>,
     /// Signalled when a spawn ends, and when all are killed.
     changed: Condvar,
 }
 
 #[derive(Default)]
-struct State {
+struct SpawnList {
     /// Looked up at the first spawn, so that other jobs do not pay for it.
     resources: Option<Resources>,
     /// The spawns that have yet to end, each with the socket to its srun once the hub has admitted it.
@@ -83,7 +83,7 @@ impl Spawner {
 
     /// Waits until all have ended.
     pub fn wait_until_idle(&self) {
-        let is_busy = |state: &mut State| !state.running.is_empty();
+        let is_busy = |state: &mut SpawnList| !state.running.is_empty();
         drop(self.0.changed.wait_while(self.0.lock(), is_busy));
     }
 
@@ -121,7 +121,7 @@ impl Spawner {
 }
 
 impl Shared {
-    fn lock(&self) -> MutexGuard<'_, State> {
+    fn lock(&self) -> MutexGuard<'_, SpawnList> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 

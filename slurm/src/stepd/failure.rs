@@ -18,12 +18,12 @@ const MESSAGE_DELAY: Duration = Duration::from_millis(300);
 const KILL_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// What the tasks of a failed node need.
-pub struct Failure {
+pub struct StartFailure {
     message: String,
     to_thread: UnixStream,
 }
 
-impl Failure {
+impl StartFailure {
     /// Starts the thread that will have the step killed, so that other nodes do not wait for this one.
     pub fn new(slurm: &'static Slurm, step: StepId, node: &str, error: &Error) -> Result<Self> {
         let (to_thread, mut to_task) =

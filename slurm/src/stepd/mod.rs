@@ -32,21 +32,21 @@ use rollcall::{Config, Error, Node, OnFailure, Result};
 
 use crate::api::{self, Environment, Slurm, StepId, StepdSocket, Task, failed};
 use crate::{settings, srun};
-use failure::Failure;
+use failure::StartFailure;
 use node_thread::{EndPolicy, NodeThread};
 use reports::Reporter;
 use tasks::Tasks;
 
 /// A slurmstepd serves one step. Forked tasks read this, and so must find no lock in their way.
-static STEP: OnceLock<State> = OnceLock::new();
+static STEP: OnceLock<StepState> = OnceLock::new();
 /// What [`finish`] has to undo.
-static CLEANUP: Mutex<Option<Cleanup>> = Mutex::new(None);
+static TEARDOWN: Mutex<Option<Teardown>> = Mutex::new(None);
 
-enum State {
+enum StepState {
     Serving(TaskSetup),
     /// srun wants the tasks to exit at once, and has shown the user why.
     Cancelled,
-    Failed(Failure),
+    Failed(StartFailure),
 }
 
 /// What a forked task needs to become a rank.
@@ -56,7 +56,7 @@ struct TaskSetup {
     site_variables: Vec<(CString, CString)>,
 }
 
-struct Cleanup {
+struct Teardown {
     tasks: Arc<Tasks>,
     node_thread: NodeThread,
     spool_directory: Option<PathBuf>,
@@ -67,13 +67,13 @@ struct Cleanup {
 pub fn start(slurm: &'static Slurm, id: StepId, environment: &mut Environment) -> Result<()> {
     let name = std::env::var("SLURMD_NODENAME").unwrap_or_default();
     let state = if environment.get(srun::CANCELLED_VARIABLE).is_some() {
-        State::Cancelled
+        StepState::Cancelled
     } else {
         match serve(slurm, id, &name, environment) {
-            Ok(setup) => State::Serving(setup),
+            Ok(setup) => StepState::Serving(setup),
             Err(error) => {
                 api::log_error(&error.message);
-                State::Failed(Failure::new(slurm, id, &name, &error)?)
+                StepState::Failed(StartFailure::new(slurm, id, &name, &error)?)
             }
         }
     };
@@ -132,7 +132,7 @@ fn serve(
         kills_step: config.settings().on_failure == OnFailure::Abort,
     };
     let node_thread = NodeThread::start(node.clone(), tasks.clone(), policy)?;
-    *CLEANUP.lock().unwrap_or_else(PoisonError::into_inner) = Some(Cleanup {
+    *TEARDOWN.lock().unwrap_or_else(PoisonError::into_inner) = Some(Teardown {
         tasks: tasks.clone(),
         node_thread,
         spool_directory: make_spool_directory(&stepd, &id),
@@ -214,9 +214,9 @@ fn make_spool_directory(stepd: &StepdSocket, id: &StepId) -> Option<PathBuf> {
 /// Applies what [`start`] prepared. This runs in a forked child, with the user's rights.
 pub fn prepare_task(task: Task, environment: &mut Environment) -> Result<()> {
     let setup = match STEP.get() {
-        Some(State::Serving(setup)) => setup,
-        Some(State::Failed(failure)) => failure.end_task(task),
-        Some(State::Cancelled) => failure::exit_task(),
+        Some(StepState::Serving(setup)) => setup,
+        Some(StepState::Failed(failure)) => failure.end_task(task),
+        Some(StepState::Cancelled) => failure::exit_task(),
         None => return Err(invalid("slurmstepd started a task before its step")),
     };
     let rank = setup.node.environment(task.rank().0)?;
@@ -234,17 +234,17 @@ pub fn prepare_task(task: Task, environment: &mut Environment) -> Result<()> {
 /// Stops the node, if this process has one. Every wait here is bounded, and nothing here may call
 /// slurmctld: see [`Slurm::kill`].
 pub fn finish() -> Result<()> {
-    let cleanup = CLEANUP
+    let teardown = TEARDOWN
         .lock()
         .unwrap_or_else(PoisonError::into_inner)
         .take();
-    let Some(cleanup) = cleanup else {
+    let Some(teardown) = teardown else {
         return Ok(());
     };
-    if let Some(directory) = cleanup.spool_directory {
+    if let Some(directory) = teardown.spool_directory {
         // Only root can have put something in it, and then it stays.
         let _ = std::fs::remove_dir(directory);
     }
-    cleanup.tasks.wait_for_statuses(monitor::STATUS_TIMEOUT);
-    cleanup.node_thread.finish()
+    teardown.tasks.wait_for_statuses(monitor::STATUS_TIMEOUT);
+    teardown.node_thread.finish()
 }

@@ -15,7 +15,7 @@ use nix::unistd::Pid;
 use rollcall::process::{catch_panic, exit_of_child, spawn_thread};
 use rollcall::{Exit, Node, Rank, Result};
 
-use super::reports::{Report, Reports};
+use super::reports::{Reports, TaskReport};
 use super::tasks::Tasks;
 use crate::api::{self, StepdConnection, StepdSocket, failed};
 
@@ -130,7 +130,7 @@ impl<'a> Monitor<'a> {
         Ok((ready_tasks, is_ready(&self.live.len())))
     }
 
-    fn handle_report(&mut self, report: Report) -> Result<()> {
+    fn handle_report(&mut self, report: TaskReport) -> Result<()> {
         self.unreported.retain(|(_, rank)| *rank != report.rank);
         self.tasks.add(report.pid);
         let exit_signal = match report.pidfd {

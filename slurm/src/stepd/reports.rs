@@ -29,7 +29,7 @@ pub struct Reports {
 }
 
 /// A task that is about to run its program.
-pub struct Report {
+pub struct TaskReport {
     pub rank: Rank,
     pub local_id: u32,
     pub pid: i32,
@@ -96,7 +96,7 @@ impl Reporter {
 
 impl Reports {
     /// The next report; `None` when no task is left that could send one.
-    pub fn receive(&mut self) -> Option<Report> {
+    pub fn receive(&mut self) -> Option<TaskReport> {
         loop {
             match self.try_receive() {
                 // A reset only means that a task died before it read the acknowledgement.
@@ -107,7 +107,7 @@ impl Reports {
         }
     }
 
-    fn try_receive(&mut self) -> nix::Result<Option<Report>> {
+    fn try_receive(&mut self) -> nix::Result<Option<TaskReport>> {
         let mut rank = [0; 4];
         let mut local_id = [0; 4];
         let mut buffers = [IoSliceMut::new(&mut rank), IoSliceMut::new(&mut local_id)];
@@ -133,7 +133,7 @@ impl Reports {
         // SAFETY: the kernel has just made these descriptors for us.
         let own = |number| unsafe { OwnedFd::from_raw_fd(number) };
         let mut descriptors = descriptors.into_iter().map(own);
-        Ok(Some(Report {
+        Ok(Some(TaskReport {
             rank: Rank(u32::from_ne_bytes(rank)),
             local_id: u32::from_ne_bytes(local_id),
             pid: pid.ok_or(Errno::EBADMSG)?,

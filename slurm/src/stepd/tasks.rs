@@ -10,12 +10,12 @@ use super::process_tree::{ProcessTree, Stopped};
 pub struct Tasks {
     user: u32,
     namespace: String,
-    state: Mutex<State>,
+    state: Mutex<TaskList>,
     statuses_known: Condvar,
 }
 
 #[derive(Default)]
-struct State {
+struct TaskList {
     running: Vec<i32>,
     exited: Vec<i32>,
     is_killed: bool,
@@ -33,7 +33,7 @@ impl Tasks {
         }
     }
 
-    fn lock(&self) -> MutexGuard<'_, State> {
+    fn lock(&self) -> MutexGuard<'_, TaskList> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -91,7 +91,7 @@ impl Tasks {
 
     /// Waits until it has none.
     pub fn wait_for_statuses(&self, timeout: Duration) {
-        let is_pending = |state: &mut State| state.statuses_pending;
+        let is_pending = |state: &mut TaskList| state.statuses_pending;
         let waited = self
             .statuses_known
             .wait_timeout_while(self.lock(), timeout, is_pending);
