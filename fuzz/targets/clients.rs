@@ -1,10 +1,10 @@
 //! What a rank sends its node.
 
 use rollcall::Rank;
+use rollcall::internals::{ConnectionId, Phase};
 
 use super::job::{Job, NAME};
 use super::messages;
-use rollcall::internals::ConnectionId;
 
 /// libpmix keeps the tags below this for itself.
 const FIRST_TAG: u32 = 101;
@@ -28,6 +28,7 @@ pub fn pmi_descriptor(input: &[u8]) {
     let mut job = Job::new();
     let client = job.node.pmi_client(Rank(0));
     send(&mut job, client, b"cmd=init pmi_version=1\n");
+    assert_joined(&job);
     send(&mut job, client, input);
     job.finish();
 }
@@ -49,11 +50,17 @@ fn pmix_requests(encoding: &str, input: &[u8]) {
     let header = [u32::MAX, u32::MAX, hello.len() as u32, 0].map(u32::to_ne_bytes);
     send(&mut job, client, header.as_flattened());
     send(&mut job, client, hello.as_bytes());
+    assert_joined(&job);
     for (body, tag) in messages(input).zip(FIRST_TAG..) {
         let header = [0, tag, body.len() as u32, 0].map(u32::to_be_bytes);
         send(&mut job, client, &[header.as_flattened(), body].concat());
     }
     job.finish();
+}
+
+/// If the greeting were refused, the input would never reach its parser.
+fn assert_joined(job: &Job) {
+    assert_eq!(job.node.phase(), Phase::Open);
 }
 
 fn send(job: &mut Job, client: ConnectionId, bytes: &[u8]) {
