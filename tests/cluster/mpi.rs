@@ -6,7 +6,8 @@ use crate::support::{Outcome, Stack};
 cases! {
     [
         hello, abort_sets_the_exit_status, shared_memory_in_any_layout, several_programs, spawn, spawn_multiple,
-        spawn_from_a_spawned_job, spawn_with_no_room, connect_and_accept, twice_in_one_shell,
+        spawn_from_a_spawned_job, spawn_with_no_room, spawn_with_info_keys,
+        connect_and_accept, twice_in_one_shell,
     ] for
     openmpi = Stack::OPENMPI,
     #[cfg(feature = "conda-clients")] openmpi5 = Stack::OPENMPI5,
@@ -15,6 +16,36 @@ cases! {
 
 #[cfg(feature = "conda-clients")]
 cases! { [hello, abort_sets_the_exit_status, connect_and_accept] for openmpi4_pmix3 = Stack::OPENMPI4_PMIX3 }
+
+cases! {
+    [info_env, affinity, a_child_fails_after_it_has_disconnected] for
+    openmpi4_extras = Stack::OPENMPI,
+    #[cfg(feature = "conda-clients")] openmpi5_extras = Stack::OPENMPI5,
+}
+
+fn info_env(stack: Stack) {
+    let [first, second] =
+        ["first", "second"].map(|word| command(stack, &format!("mpi_info_env 4 {word}")));
+    for line in [
+        format!("{SRUN} -w n1 -n1 {first} : -w n2 -n3 {second}"),
+        format!("rollcall run --simulate-nodes 2 --oversubscribe -n 1 {first} : -n 3 {second}"),
+    ] {
+        run(&line).passes();
+    }
+}
+
+fn affinity(stack: Stack) {
+    let program = command(stack, "mpi_affinity 2");
+    run(&format!("rollcall run -n 2 -bind-to hwthread {program}")).passes();
+}
+
+fn a_child_fails_after_it_has_disconnected(stack: Stack) {
+    let program = command(stack, "mpi_spawn 2 fail-late");
+    let step = format!("salloc -Q -N2 --ntasks-per-node=2 {SRUN} -N1 -n2");
+    for launcher in [step, across(shared(), "n1:2,n2:2 -n 2")] {
+        run(&format!("{launcher} {program}")).has_oks(1);
+    }
+}
 
 fn hello(stack: Stack) {
     passes(2, 2, stack, "mpi_hello 4");
@@ -111,6 +142,28 @@ fn spawn_with_no_room(stack: Stack) {
         .has_oks(1)
         .says(&["spawn", "5000"]);
     }
+}
+
+fn spawn_with_info_keys(stack: Stack) {
+    let hostfile = shared().file(&format!("spawn-hosts.{}", stack.0));
+    std::fs::write(&hostfile, "n2 slots=2\n").unwrap();
+    let program = command(stack, "mpi_spawn_info 1");
+    let step = format!("salloc -Q -w n1,n2 -N2 --ntasks-per-node=3 {SRUN} -N1 -n1 -w n1");
+    for case in [
+        "host n2:2 n2 n2",
+        "map_by node n1 n2",
+        "npernode 1 n1 n2",
+        &format!("hostfile {} n2 n2", hostfile.display()),
+    ] {
+        for launcher in [&step, &across(shared(), "n1:3,n2:3 -n 1")] {
+            run(&format!("{launcher} {program} {case}")).passes();
+        }
+    }
+    run(&format!(
+        "{} {program} add-host n3:2 n3 n3",
+        across(shared(), "n1:1")
+    ))
+    .passes();
 }
 
 fn connect_and_accept(stack: Stack) {

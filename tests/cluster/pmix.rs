@@ -1,13 +1,14 @@
 //! The calls of PMIx, from each libpmix. Each program of `tests/programs/` says what it checks.
 
-use crate::launch::{across, command, passes, run, shared, srun};
+use crate::launch::{SRUN, across, command, launchers, passes, run, shared, srun};
 use crate::support::Stack;
 
 cases! {
     [
         overlapping_subset_fences, layout_before_any_fence, get_with_no_rank, fence_timeout, keys_added_after_a_fence,
         keys_refreshed_after_a_fence, large_values, every_value_type, scopes, concurrent_gets, groups, events,
-        publish_and_lookup, collecting_beyond_the_budget, one_node,
+        publish_and_lookup, collecting_beyond_the_budget, one_node, local_ranks, a_childs_place,
+        group_by_invitation, an_overwritten_key_is_reported,
     ] for
     debian = Stack::PMIX,
     #[cfg(feature = "conda-clients")] pmix5 = Stack::PMIX5,
@@ -49,6 +50,17 @@ fn keys_added_after_a_fence(stack: Stack) {
 
 fn keys_refreshed_after_a_fence(stack: Stack) {
     collected_and_direct(stack, "pmix_rekey refresh");
+}
+
+fn an_overwritten_key_is_reported(stack: Stack) {
+    for launcher in launchers(2, 2) {
+        run(&format!(
+            "{launcher} {}",
+            command(stack, "pmix_rekey overwrite direct")
+        ))
+        .fails()
+        .says(&["old value", "test.first", "PMIX_GET_REFRESH_CACHE"]);
+    }
 }
 
 fn large_values(stack: Stack) {
@@ -94,6 +106,45 @@ fn one_node(stack: Stack) {
     passes(1, 16, stack, "pmix_wireup collect 256 2");
 }
 
+fn local_ranks(stack: Stack) {
+    passes(2, 2, stack, "pmix_neighbours");
+}
+
+fn a_childs_place(stack: Stack) {
+    let srun = format!("salloc -Q -N2 --ntasks-per-node=3 {SRUN} -N2 -n2 --ntasks-per-node=1");
+    for launcher in [srun, across(shared(), "n1:3,n2:3 -n 2 -map-by node")] {
+        run(&format!(
+            "{launcher} {}",
+            command(stack, "pmix_neighbours spawn")
+        ))
+        .passes();
+    }
+}
+
+fn group_by_invitation(stack: Stack) {
+    for launcher in launchers(2, 1) {
+        run(&format!(
+            "{launcher} {}",
+            command(stack, "pmix_invite invite")
+        ))
+        .passes()
+        .says(&["invitation", "not supported"]);
+    }
+}
+
+#[cfg(feature = "conda-clients")]
+#[test]
+fn group_bootstrap() {
+    for launcher in launchers(2, 1) {
+        run(&format!(
+            "{launcher} {}",
+            command(Stack::PMIX6, "pmix_invite bootstrap")
+        ))
+        .passes()
+        .says(&["bootstrap", "not supported"]);
+    }
+}
+
 #[cfg(feature = "conda-clients")]
 #[test]
 fn three_versions_share_a_job() {
@@ -109,7 +160,7 @@ fn three_versions_share_a_job() {
         let choice = format!(
             "case $((PMIX_RANK % 3)) in 0) exec {first};; 1) exec {second};; 2) exec {third};; esac"
         );
-        for launcher in crate::launch::launchers(3, 2) {
+        for launcher in launchers(3, 2) {
             run(&format!("{launcher} sh -c '{choice}'")).passes();
         }
     }

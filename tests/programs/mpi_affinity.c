@@ -11,6 +11,8 @@ int main(int argc, char **argv) {
     REQUIRE(load_topology && !load_topology(), "no topology");
     char at_launch[OMPI_AFFINITY_STRING_MAX], current[OMPI_AFFINITY_STRING_MAX], all[OMPI_AFFINITY_STRING_MAX];
     OMPI_Affinity_str(OMPI_AFFINITY_RSRC_STRING_FMT, at_launch, current, all);
-    REQUIRE(strstr(current, "core") && equal(at_launch, current), "bound at launch: %s; now: %s", at_launch, current);
+    /* Up to the core, since Open MPI 5 garbles the hardware threads in the second string. */
+    char *threads = strstr(current, "[hwt");
+    REQUIRE(threads && !strncmp(at_launch, current, threads - current), "bound at launch: %s; now: %s", at_launch, current);
     return finish("affinity");
 }

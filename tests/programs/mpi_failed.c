@@ -18,11 +18,13 @@ static int failed_rank(void) {
 int main(int argc, char **argv) {
     int size = start(argc, argv, 1), rank = rank_in(MPI_COMM_WORLD);
     REQUIRE(failed_rank() == -1, "a rank has died too soon");
-    MPI_Barrier(MPI_COMM_WORLD);
+    MPI_Comm survivors;
+    MPI_Comm_split(MPI_COMM_WORLD, rank == size - 1, 0, &survivors);
     if (rank == size - 1) sleep(1), raise(SIGKILL);
     while (failed_rank() == -1) usleep(20000);
     REQUIRE(failed_rank() == size - 1, "rank %d has died", failed_rank());
     puts("ok failed");
-    /* MPICH cannot finalize without the dead rank. */
+    /* MPICH cannot finalize without the dead rank, so a survivor that leaves counts as dead too. */
+    MPI_Barrier(survivors);
     _exit(0);
 }

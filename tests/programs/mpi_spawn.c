@@ -3,6 +3,7 @@
  *   once       two children (the default)
  *   multiple   two commands of one and two ranks, with their own arguments and working directories
  *   nested     two children, which spawn two more
+ *   fail-late  two children, which die once they have disconnected: the parents must go on
  *   no-room    more children than any allocation holds: the call must return an error */
 #include "mpi_test.h"
 
@@ -54,12 +55,17 @@ int main(int argc, char **argv) {
     } else if (equal(mode, "no-room")) {
         MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
         REQUIRE(spawn(argv[0], "leaf", 5000, &children) != MPI_SUCCESS, "spawned 5000 ranks");
-    } else if (!equal(mode, "leaf")) {
+    } else if (equal(mode, "fail-late")) {
+        spawn(argv[0], "doomed", 2, &children);
+        meet(children, false, size + 2);
+        sleep(2);
+    } else if (!equal(mode, "leaf") && !equal(mode, "doomed")) {
         spawn(argv[0], equal(mode, "nested") ? "once" : "leaf", 2, &children);
         meet(children, false, size + 2);
     }
     if (!child) return finish("spawn");
     MPI_Comm_remote_size(parent, &parents);
     meet(parent, true, parents + size);
+    if (equal(mode, "doomed")) _exit(3);
     return MPI_Finalize();
 }
