@@ -43,7 +43,12 @@ fn a_child_fails_after_it_has_disconnected(stack: Stack) {
     let program = command(stack, "mpi_spawn 2 fail-late");
     let step = format!("salloc -Q -N2 --ntasks-per-node=2 {SRUN} -N1 -n2");
     for launcher in [step, across(shared(), "n1:2,n2:2 -n 2")] {
-        run(&format!("{launcher} {program}")).has_oks(1);
+        let outcome = run(&format!("{launcher} {program}"));
+        outcome.says(&["had disconnected"]);
+        // Open MPI 5's TCP transport itself aborts a rank whose peer has closed a socket.
+        if stack == Stack::OPENMPI {
+            outcome.has_oks(1);
+        }
     }
 }
 

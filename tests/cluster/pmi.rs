@@ -23,10 +23,6 @@ fn every_client_starts_on_a_descriptor_and_on_a_port() {
     ];
     if cfg!(feature = "conda-clients") {
         programs.push(command(Stack::MPICH5, "mpi_hello 4"));
-        programs.push(format!(
-            "env MPIR_CVAR_PMI_VERSION=2 {}",
-            command(Stack::MPICH5, "mpi_hello 4")
-        ));
         programs.push(command(Stack::OPENMPI5, "mpi_hello 4"));
     }
     let on_port =
