@@ -62,3 +62,11 @@ fn a_filter_that_never_ends_gives_way_to_the_time_limit_and_to_a_signal() {
     job.wait().exits(143);
     await_death(&filter);
 }
+
+#[test]
+fn output_from_outside_a_ranks_process_group_is_kept_for_a_while_and_never_lost_in_silence() {
+    let slow = run("rollcall run -n 1 bash -c 'set -m; seq 3 | { sleep 2; cat; } &'");
+    assert_eq!(slow.exits(0).says_nothing().stdout, "1\n2\n3\n");
+    let endless = run("rollcall run -n 1 bash -c 'set -m; while echo; do sleep 0.1; done &'");
+    endless.exits(0).says(&["still held", "is lost"]);
+}

@@ -133,4 +133,6 @@ fn the_plugins_man_page_has_a_working_key_for_every_setting() {
     let documented: Vec<_> = keys.exits(0).stdout.lines().map(named).collect();
     let settings = rollcall::SETTINGS.iter().map(|setting| Some(setting.name));
     assert_eq!(documented, settings.collect::<Vec<_>>());
+    run(r"rollcall manual . && grep -qxF '\fBRollcallAllowUCX\fR=\fIno\fR' rollcall-slurm.7")
+        .exits(0);
 }

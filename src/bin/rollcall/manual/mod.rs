@@ -6,7 +6,8 @@ use anyhow::{Context, Result};
 use clap::CommandFactory;
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, bold, italic, roman};
-use rollcall::{SETTINGS, Setting};
+use rollcall::launch::mpi_conf::{Site, SlurmConf, configure_step};
+use rollcall::{Config, Setting};
 
 /// Each page's subcommand, and the sections that follow its flags. The page with no subcommand is `rollcall.1`.
 const PAGES: [(Option<&str>, &str); 6] = [
@@ -40,18 +41,21 @@ pub fn write_pages(directory: &Path) -> Result<()> {
     }
     let slurm_page = SLURM_PAGE
         .replace("@SOURCE@", SOURCE)
-        .replace("@KEYS@\n", &describe_keys());
+        .replace("@KEYS@\n", &describe_keys()?);
     write("rollcall-slurm.7", slurm_page.as_bytes())
 }
 
 /// A paragraph for each key of `mpi.conf`.
-fn describe_keys() -> String {
+fn describe_keys() -> Result<String> {
+    let mut defaults = Config::new();
+    configure_step(
+        &mut defaults,
+        &SlurmConf::default(),
+        &Site::default(),
+        |_| None,
+    )?;
     let mut keys = Roff::new();
-    for setting in SETTINGS {
-        let default = match (setting.name, setting.default) {
-            ("allow_ucx", _) => "no",
-            (_, default) => default,
-        };
+    for (setting, default, _) in defaults.describe() {
         let scope = if setting.site_only {
             "A job cannot override it.".into()
         } else {
@@ -61,7 +65,7 @@ fn describe_keys() -> String {
         keys.text([bold(key(setting)), roman("="), italic(default)]);
         keys.text([roman(format!("{} {scope}", setting.help.replace('`', "")))]);
     }
-    keys.to_roff()
+    Ok(keys.to_roff())
 }
 
 /// `on_failure` is `RollcallOnFailure`.
@@ -69,7 +73,7 @@ fn key(setting: &Setting) -> String {
     let mut key = String::from("Rollcall");
     for word in setting.name.split('_') {
         let capitals = match word {
-            "ucx" | "tls" | "pmi" => word.len(),
+            "ucx" | "pmi" => word.len(),
             _ => 1,
         };
         key += &word[..capitals].to_ascii_uppercase();

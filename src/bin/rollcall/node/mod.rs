@@ -26,7 +26,7 @@ use rollcall::{Exit, Node, NodeEvent, Rank};
 pub use self::binding::cpus;
 use self::groups::RankGroup;
 use self::kill_switch::KillSwitch;
-use self::output::Sink;
+use self::output::{Ending, Sink};
 use self::runner::Runner;
 pub use self::variables::{forget_outer_defaults, is_slurm_variable};
 use crate::threads::{self, background};
@@ -51,7 +51,7 @@ enum Event {
     NotStarted(anyhow::Error),
     Exited(Rank, Exit),
     InputTaken,
-    OutputEnded(io::Result<()>),
+    OutputEnded(io::Result<Ending>),
 }
 
 /// A handle on a node that runs in this process.

@@ -132,9 +132,22 @@ impl Lines {
     }
 }
 
+/// Why [`forward`] returned.
+pub enum Ending {
+    /// Every source has ended.
+    Complete,
+    /// It was told to finish while some process could still write.
+    CutOff,
+}
+
 /// Forwards until every source has ended, or until the other end of `finish` is closed and what was written by then
 /// is out.
-pub fn forward(sources: Vec<Source>, finish: OwnedFd, prompts: bool, sink: Sink) -> io::Result<()> {
+pub fn forward(
+    sources: Vec<Source>,
+    finish: OwnedFd,
+    prompts: bool,
+    sink: Sink,
+) -> io::Result<Ending> {
     const FINISH: u64 = u64::MAX;
     let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
     epoll.add(&finish, EpollEvent::new(EpollFlags::EPOLLIN, FINISH))?;
@@ -194,5 +207,9 @@ pub fn forward(sources: Vec<Source>, finish: OwnedFd, prompts: bool, sink: Sink)
     for source in open.values_mut() {
         source.lines.finish(sink)?;
     }
-    Ok(())
+    Ok(if open.is_empty() {
+        Ending::Complete
+    } else {
+        Ending::CutOff
+    })
 }

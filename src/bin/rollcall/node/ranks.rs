@@ -16,7 +16,7 @@ pub const GRACE: Duration = Duration::from_secs(1);
 /// How long filters have to drain when the ranks are stopped, before they get SIGTERM too.
 const DRAIN_LIMIT: Duration = Duration::from_secs(3);
 /// How long a process that holds a rank's output, and is no filter, may outlive the ranks.
-const WRITER_LIMIT: Duration = Duration::from_secs(10);
+pub const WRITER_LIMIT: Duration = Duration::from_secs(10);
 /// No event says that a process which is not our child has exited, so we look: at first often, then less so.
 const FIRST_INTERVAL: Duration = Duration::from_millis(10);
 const LONGEST_INTERVAL: Duration = Duration::from_millis(250);

@@ -16,9 +16,9 @@ use rollcall::{Config, Node, NodeEvent};
 
 use super::Event;
 use super::executable::Unrunnable;
-use super::output::{self, Sink, Source};
+use super::output::{self, Ending, Sink, Source};
 use super::process::STARTER_THREADS;
-use super::ranks::{GRACE, RankProcesses};
+use super::ranks::{GRACE, RankProcesses, WRITER_LIMIT};
 use super::start::PendingRanks;
 use crate::console;
 use crate::threads::{background, background_io};
@@ -82,11 +82,7 @@ impl<'a> Runner<'a> {
         while !self.ranks.are_gone() || (self.has_failed && !self.must_stop) {
             self.handle_next(node, None);
         }
-        // A process that left its rank's group may still hold the output.
-        let deadline = Instant::now() + GRACE;
-        while self.is_forwarding && Instant::now() < deadline {
-            self.handle_next(node, Some(deadline));
-        }
+        self.await_output(node);
         self.ranks.kill();
         drop(finish_output);
         // The ranks' files go before a slow reader is waited for.
@@ -177,6 +173,18 @@ impl<'a> Runner<'a> {
         Ok(closer)
     }
 
+    /// Waits a while for the end of the output, which a process that has left its rank's group may still hold.
+    fn await_output(&mut self, node: &Node) {
+        let since = Instant::now();
+        while self.is_forwarding {
+            let deadline = since + if self.must_stop { GRACE } else { WRITER_LIMIT };
+            if Instant::now() >= deadline {
+                return;
+            }
+            self.handle_next(node, Some(deadline));
+        }
+    }
+
     /// Handles one event, or the passing of a deadline.
     fn handle_next(&mut self, node: &Node, deadline: Option<Instant>) {
         let now = Instant::now();
@@ -241,13 +249,22 @@ impl<'a> Runner<'a> {
                 self.fail(&error.into());
                 self.must_stop = true;
             }
-            Event::OutputEnded(outcome) => {
-                self.is_forwarding = false;
-                if let Err(error) = outcome {
-                    let (status, message) = console::explain(&error);
-                    self.report_error(status, &message);
-                    self.must_stop = true;
-                }
+            Event::OutputEnded(outcome) => self.handle_output_end(outcome),
+        }
+    }
+
+    fn handle_output_end(&mut self, outcome: io::Result<Ending>) {
+        self.is_forwarding = false;
+        match outcome {
+            Ok(Ending::CutOff) if !self.must_stop => (self.report)(NodeReport::Warning(format!(
+                "a process still held a rank's output {} s after the rank had ended; what it writes from now on is lost",
+                WRITER_LIMIT.as_secs()
+            ))),
+            Ok(_) => {}
+            Err(error) => {
+                let (status, message) = console::explain(&error);
+                self.report_error(status, &message);
+                self.must_stop = true;
             }
         }
     }
