@@ -128,7 +128,7 @@ pub unsafe fn forget_outer_defaults() {
     let given = shlex::bytes::split(list.as_bytes()).unwrap_or_default();
     for (name, value) in std::env::vars_os() {
         let assignment = [name.as_bytes(), b"=", value.as_bytes()].concat();
-        if given.iter().any(|word| *word == assignment) && !name.as_bytes().contains(&b'=') {
+        if given.contains(&assignment) && !name.as_bytes().contains(&b'=') {
             // SAFETY: the caller promises that no other thread reads the environment.
             unsafe { std::env::remove_var(name) };
         }
