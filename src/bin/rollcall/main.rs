@@ -1,4 +1,4 @@
-//! The `rollcall` command. It uses only the library's public API.
+//! The `rollcall` command.
 //!
 //! `run` decides where ranks go and watches over the job. `node` runs the ranks of one node: in the launcher on its
 //! own machine, and in an `agent` on any other.
