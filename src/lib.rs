@@ -61,7 +61,9 @@ pub use node::{Message, NodeEvent};
 pub use runtime::{Config, Hub, Node, Peer, RankEnvironment};
 #[doc(hidden)]
 pub use runtime::{PmiClient, machine, process};
-pub use settings::{Interfaces, OnFailure, Path, PmiChannel, SETTINGS, Setting, Settings};
+pub use settings::{
+    Interfaces, OnFailure, Path, PmiChannel, ReadAhead, SETTINGS, Setting, Settings,
+};
 #[doc(hidden)]
 pub use topology::Topology;
 

@@ -78,6 +78,8 @@ settings! {
     log: String = "", log_filter, ANYONE;
     /// The most data that a fence copies to every node. Beyond it, a value is fetched when a rank reads it.
     collect_budget: usize = "64M", size, ANYONE;
+    /// Which keys a rank may be sent before it asks: those that its library is `known` to write once, `all` if no key is ever overwritten, or `no`.
+    read_ahead: ReadAhead = "known", read_ahead, ANYONE;
     /// Up to this many ranks, every rank is told every other rank's host when it starts.
     layout_ranks: usize = "8192", size, ANYONE;
     /// Where the job's temporary directory is made. Defaults to `TMPDIR` or Slurm's `TmpFS`.
@@ -162,6 +164,17 @@ pub enum OnFailure {
     Abort,
     /// The survivors are told, and go on.
     Continue,
+}
+
+/// Which keys a PMIx client may be sent before it asks for them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ReadAhead {
+    /// None.
+    No,
+    /// Those that their library is known never to overwrite.
+    Known,
+    /// Any. The user promises that the job overwrites no key, or refreshes what it reads.
+    All,
 }
 
 /// How a rank's PMI-1 or PMI-2 library reaches its node.
@@ -263,6 +276,15 @@ fn on_failure(text: &str) -> Result<OnFailure> {
             ("continue", OnFailure::Continue),
         ],
     )
+}
+
+fn read_ahead(text: &str) -> Result<ReadAhead> {
+    let choices = [
+        ("known", ReadAhead::Known),
+        ("all", ReadAhead::All),
+        ("no", ReadAhead::No),
+    ];
+    one_of(text, &choices)
 }
 
 fn pmi_channel(text: &str) -> Result<PmiChannel> {

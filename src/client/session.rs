@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::call::{Call, Notification, Reply};
+use super::call::{Call, KeyValue, Notification, Reply};
 use crate::error::Result;
 use crate::job::world::{Namespace, World};
 use crate::job::{CommandLine, NodeId, Process, Rank};
@@ -60,6 +60,17 @@ pub struct Context<'a> {
     pub here: &'a NodeInfo,
     /// Where the session puts its calls and its bytes for the client.
     pub effects: &'a mut Vec<Effect>,
+    /// While it handles the answer to a get: other keys that it may add to its reply.
+    pub keys: Option<&'a mut dyn CurrentKeys>,
+}
+
+/// The keys that a node has up to date, and that a program which still runs has put.
+pub trait CurrentKeys {
+    /// The version of a rank's keys, if they are among them.
+    fn version(&mut self, owner: Process) -> Option<u64>;
+
+    /// Those keys of such a rank that changed after a version.
+    fn changes(&self, owner: Process, since: u64) -> Vec<KeyValue>;
 }
 
 /// What a session wants done.

@@ -48,6 +48,7 @@ impl Harness {
         let mut context = Context {
             here: &self.here,
             effects: &mut effects,
+            keys: None,
         };
         let result = input(&mut *self.session, &mut context);
         for effect in effects {

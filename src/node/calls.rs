@@ -5,6 +5,7 @@ use super::clients::{Outcome, Protocol};
 use super::waits::Subject;
 use super::{Node, isolation};
 use crate::client::call::{Answer, Call, Collect, Fence, Operation, Reply, RequestId};
+use crate::client::session::CurrentKeys;
 use crate::error::{Error, ErrorKind, Result, invalid};
 use crate::job::{NodeId, Process, Rank};
 use crate::limits;
@@ -94,7 +95,14 @@ impl Node {
     /// Hands a reply to the client's session.
     pub(super) fn deliver(&mut self, request: RequestId, reply: Reply, now: Time) {
         self.waits.end(request);
-        let outcome = self.clients.handle_reply(request, reply, &self.here);
+        let mut current = None;
+        if let Ok(Answer::Values { .. }) = &reply
+            && let Some(reader) = self.caller(request.client)
+        {
+            current = self.store.current(reader, &self.here.world);
+        }
+        let keys = current.as_mut().map(|keys| keys as &mut dyn CurrentKeys);
+        let outcome = self.clients.handle_reply(request, reply, &self.here, keys);
         self.apply(request.client, outcome, now);
         // A client has no handler for the events that it missed until its subscription is answered.
         for missed in self.notifications.take_missed(request) {

@@ -1,10 +1,9 @@
 //! A node's clients: connections that speak PMIx or PMI, and programs that call it directly.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::sync::{Arc, Mutex};
 
 use crate::client::call::{Call, Notification, Reply, RequestId};
-use crate::client::session::{CachedCopy, Context, Effect, NodeInfo, Session};
+use crate::client::session::{CachedCopy, Context, CurrentKeys, Effect, NodeInfo, Session};
 use crate::error::{Error, Result};
 use crate::job::Rank;
 use crate::limits;
@@ -53,7 +52,7 @@ pub struct Clients {
     /// Connections to our ports that have never joined, oldest first.
     strangers: BTreeSet<u64>,
     last_id: u64,
-    job_data: Arc<Mutex<pmix::JobData>>,
+    pmix: pmix::Shared,
     /// What all sessions hold of unfinished requests.
     held_bytes: usize,
     memory_limit: usize,
@@ -71,7 +70,7 @@ impl Clients {
             joined: BTreeSet::new(),
             strangers: BTreeSet::new(),
             last_id: FIRST_CLIENT,
-            job_data: Arc::new(Mutex::new(pmix::JobData::new(settings.layout_ranks))),
+            pmix: pmix::Shared::new(settings),
             held_bytes: 0,
             memory_limit: settings.memory_limit,
             effects: Vec::new(),
@@ -87,7 +86,7 @@ impl Clients {
     }
 
     pub fn add_pmix(&mut self) -> ConnectionId {
-        let session = pmix::Session::new(self.job_data.clone());
+        let session = pmix::Session::new(&self.pmix);
         let id = self.add(Protocol::Pmix, Some(Box::new(session)));
         self.strangers.insert(id);
         ConnectionId(id)
@@ -181,7 +180,7 @@ impl Clients {
         if let Some(client) = self.all.get_mut(&id) {
             client.written = 0;
         }
-        let mut outcome = self.run(id, here, |session, context| {
+        let mut outcome = self.run(id, here, None, |session, context| {
             session.handle_bytes(bytes, context)
         });
         let what = "bytes of unfinished requests";
@@ -191,14 +190,20 @@ impl Clients {
         outcome
     }
 
-    pub fn handle_reply(&mut self, request: RequestId, reply: Reply, here: &NodeInfo) -> Outcome {
+    pub fn handle_reply(
+        &mut self,
+        request: RequestId,
+        reply: Reply,
+        here: &NodeInfo,
+        keys: Option<&mut dyn CurrentKeys>,
+    ) -> Outcome {
         if self.protocol(request.client) == Some(Protocol::Direct) {
             if !self.abandoned.remove(&request) {
                 self.direct_replies.insert(request, reply);
             }
             return Outcome::default();
         }
-        self.run(request.client, here, |session, context| {
+        self.run(request.client, here, keys, |session, context| {
             session.handle_reply(request.tag, reply, context)
         })
     }
@@ -207,7 +212,7 @@ impl Clients {
     pub fn notify(&mut self, id: u64, notification: &Notification, here: &NodeInfo) {
         let client = self.all.get(&id);
         if client.is_some_and(|client| client.written <= self.memory_limit) {
-            self.run(id, here, |session, context| {
+            self.run(id, here, None, |session, context| {
                 session.handle_notification(notification, context);
                 Ok(())
             });
@@ -256,6 +261,7 @@ impl Clients {
         &mut self,
         id: u64,
         here: &NodeInfo,
+        keys: Option<&mut dyn CurrentKeys>,
         input: impl FnOnce(&mut dyn Session, &mut Context<'_>) -> Result<()>,
     ) -> Outcome {
         let mut outcome = Outcome::default();
@@ -268,6 +274,8 @@ impl Clients {
         let mut context = Context {
             here: client.view.as_deref().unwrap_or(here),
             effects: &mut self.effects,
+            // An isolated client sees another layout.
+            keys: keys.filter(|_| client.view.is_none()).map(|keys| keys as _),
         };
         self.held_bytes -= session.held_bytes();
         outcome.error = input(session, &mut context).err();
@@ -306,7 +314,7 @@ mod tests {
         let (tag, call) = clients.handle_bytes(id.0, init, &here).calls.remove(0);
         assert_eq!(call, Call::Join(Rank(1)));
         assert!(clients.poll_action().is_none());
-        clients.handle_reply(request(id.0, tag), Ok(Answer::Done), &here);
+        clients.handle_reply(request(id.0, tag), Ok(Answer::Done), &here, None);
         assert!(matches!(clients.poll_action(), Some(Action::Write(to, _)) if to == id));
     }
 
@@ -326,9 +334,9 @@ mod tests {
         let (mut clients, here) = (Clients::new(&Settings::default()), node_info(1, 1));
         let id = clients.add_direct();
         clients.abandon(request(id, 1));
-        clients.handle_reply(request(id, 1), Ok(Answer::Done), &here);
+        clients.handle_reply(request(id, 1), Ok(Answer::Done), &here, None);
         assert!(!clients.has_direct_replies());
-        clients.handle_reply(request(id, 2), Ok(Answer::Done), &here);
+        clients.handle_reply(request(id, 2), Ok(Answer::Done), &here, None);
         assert!(clients.has_direct_replies());
     }
 }

@@ -164,6 +164,9 @@ impl Node {
         if has_finalized {
             self.store.mark_committed(process, now)?;
         }
+        if self.clients.protocol(client) == Some(Protocol::Pmix) {
+            self.store.mark_program_ended(process)?;
+        }
         if self.ranks.remove_client(process.rank, has_finalized, now)? {
             self.fences.set_dead(process, true);
         }

@@ -15,7 +15,7 @@ use crate::util::chunks::{Chunks, ChunksBuilder, total_length};
 pub type ProcessName = (String, Rank);
 
 /// How a client writes integers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Encoding {
     /// libpmix 3.
     V3,

@@ -13,7 +13,8 @@
 //! 3. The handler either replies at once, or returns a `Call` for the node together with a
 //!    `Pending`, which is what the session must remember in order to reply.
 //! 4. The node answers through `Session::handle_reply`. `Session::encode_answer` passes the answer
-//!    to the same file's `encode_values`, and the session frames the result.
+//!    to the same file's `encode_values`. `read_ahead.rs` may add other ranks' keys, and the session
+//!    frames the result.
 //!
 //! # Serving another command
 //!
@@ -29,13 +30,14 @@ mod framing;
 mod hello;
 mod job_data;
 mod keys;
+mod read_ahead;
 mod request;
 mod session;
 mod shape;
 #[cfg(test)]
 mod tests;
 pub mod value;
+mod write_once;
 
 pub use self::commands::event::{death_notification, may_be_cached};
-pub use self::job_data::JobData;
-pub use self::session::Session;
+pub use self::session::{Session, Shared};

@@ -16,11 +16,30 @@ use super::constants::{Command, status, tag};
 use super::framing;
 use super::hello::{self, Client};
 use super::job_data::{JobData, SharedJobData};
+use super::read_ahead::{Blobs, Miss, Prefetcher};
 use super::request::{Failure, Handled, Outcome, Pending, Request, unsupported};
 use crate::client::call::{Answer, Call, Notification, Question, Reply};
 use crate::client::session::{self, CachedCopy, Context, Effect, UNANSWERED};
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits;
+use crate::settings::Settings;
+
+/// What is encoded once for all sessions of a node.
+#[derive(Debug)]
+pub struct Shared {
+    job_data: Arc<Mutex<JobData>>,
+    blobs: Arc<Mutex<Blobs>>,
+}
+
+impl Shared {
+    /// Nothing is encoded until a client asks.
+    pub fn new(settings: &Settings) -> Self {
+        Self {
+            job_data: Arc::new(Mutex::new(JobData::new(settings.layout_ranks))),
+            blobs: Arc::new(Mutex::new(Blobs::new(settings.read_ahead))),
+        }
+    }
+}
 
 /// One client's connection.
 #[derive(Debug)]
@@ -33,6 +52,7 @@ pub struct Session {
     pending_bytes: usize,
     job_data: SharedJobData,
     cache: ClientCache,
+    prefetcher: Prefetcher,
     groups: Groups,
     connections: Connections,
 }
@@ -103,14 +123,15 @@ impl session::Session for Session {
 }
 
 impl Session {
-    /// A connection that has not said hello yet. All sessions of a node share one `job_data`.
-    pub fn new(job_data: Arc<Mutex<JobData>>) -> Self {
+    /// A connection that has not said hello yet.
+    pub fn new(shared: &Shared) -> Self {
         Self {
             decoder: framing::Decoder::default(),
             client: None,
             pending: BTreeMap::new(),
             pending_bytes: 0,
-            job_data: SharedJobData(job_data),
+            job_data: SharedJobData(shared.job_data.clone()),
+            prefetcher: Prefetcher::new(shared.blobs.clone()),
             cache: ClientCache::default(),
             groups: Groups::default(),
             connections: Connections::default(),
@@ -180,6 +201,7 @@ impl Session {
             cache,
             groups,
             connections,
+            prefetcher,
             ..
         } = self;
         let here = context.here;
@@ -192,8 +214,19 @@ impl Session {
                     entries,
                 },
             ) => {
+                let mut others = None;
+                if let Some(keys) = context.keys.as_deref_mut()
+                    && pending.may_read_ahead()
+                {
+                    let miss = Miss {
+                        client,
+                        owner,
+                        entries: &entries,
+                    };
+                    others = prefetcher.read_ahead(&miss, keys, cache, here);
+                }
                 pending.record(client, owner, version, &entries, cache, here);
-                get::encode_values(client, &pending, owner, entries, here)
+                get::encode_values(client, &pending, owner, entries, others, here)
             }
             (
                 Pending::Refresh,

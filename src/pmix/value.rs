@@ -6,7 +6,9 @@
 use bytes::Bytes;
 
 use super::codec::{Encoding, Integer, ProcessName, Reader, Writer};
-use super::constants::data_type::{BYTE_OBJECT, DATA_ARRAY, INFO, PROC, STRING};
+use super::constants::data_type::{
+    BYTE_OBJECT, COMPRESSED_BYTE_OBJECT, DATA_ARRAY, INFO, PROC, STRING,
+};
 use super::constants::info_flag;
 use super::shape::{Shape, walk_value};
 use crate::client::call::KeyValue;
@@ -97,6 +99,10 @@ impl Value {
             (BYTE_OBJECT, mut reader) => reader.bytes().ok(),
             _ => None,
         }
+    }
+
+    pub(super) fn is_byte_object(&self) -> bool {
+        matches!(self.open(), Some((BYTE_OBJECT | COMPRESSED_BYTE_OBJECT, _)))
     }
 
     pub(super) fn as_processes(&self) -> Option<Vec<ProcessName>> {

@@ -19,6 +19,7 @@
 
 pub mod block;
 mod buffers;
+mod current;
 mod fetches;
 mod freshness;
 mod outputs;
@@ -37,6 +38,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+use self::current::{Current, PROGRAM_ENDED};
 pub use self::fetches::{Fetch, Source};
 use self::fetches::{Fetches, OpenFetch, WaitingGet};
 pub use self::outputs::Output;
@@ -115,6 +117,32 @@ impl Store {
             return Ok(());
         }
         self.handle_commit(owner, Vec::new(), now)
+    }
+
+    /// Notes that a program of one of our ranks has ended. What it left is never sent unasked.
+    pub fn mark_program_ended(&mut self, owner: Process) -> Result<()> {
+        if self.table.record(owner, View::Local).is_none() {
+            return Ok(());
+        }
+        let mark = KeyValue {
+            key: Bytes::from_static(PROGRAM_ENDED),
+            value: Bytes::new(),
+        };
+        self.table.commit(owner, vec![(Scope::Global, mark)])
+    }
+
+    /// The keys that `reader` may be sent unasked. There are none after its rank's first program, since
+    /// other ranks may not have begun their next.
+    pub fn current<'a>(&'a mut self, reader: Process, world: &'a World) -> Option<Current<'a>> {
+        let own = self.table.record(reader, View::Local);
+        if own.is_some_and(|record| record.get(PROGRAM_ENDED).is_some()) {
+            return None;
+        }
+        Some(Current {
+            table: &mut self.table,
+            us: self.us,
+            world,
+        })
     }
 
     /// Notes that one of our ranks will commit no more, or that it is back.

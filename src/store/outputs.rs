@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 
+use super::current::PROGRAM_ENDED;
 use super::fetches::Fetch;
 use super::table::{KeyTable, View};
 use crate::client::call::{Answer, Get, Reply, RequestId, Wait};
@@ -80,7 +81,7 @@ fn read(table: &KeyTable, owner: Process, view: View, get: &Get) -> Option<Answe
     }
     if let Some(version) = get.others_since {
         for (_, entry) in record.since(version) {
-            if Some(&entry.key) != get.key.as_ref() {
+            if Some(&entry.key) != get.key.as_ref() && entry.key != PROGRAM_ENDED {
                 entries.push(entry.clone());
             }
         }

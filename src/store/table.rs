@@ -104,7 +104,7 @@ impl KeyTable {
         Ok(self.quota.charge(bytes))
     }
 
-    /// Counts something else that the job makes us hold, until [`Self::release`].
+    /// Counts something else that the job makes us hold for good.
     pub fn charge(&mut self, bytes: usize) -> Result<()> {
         self.make_space(bytes)?;
         self.charged.grow(bytes);

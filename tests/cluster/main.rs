@@ -35,6 +35,7 @@ mod paths;
 mod pauses;
 mod pmi;
 mod pmix;
+mod read_ahead;
 mod slurm;
 mod topology;
 mod trust;

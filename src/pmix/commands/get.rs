@@ -27,6 +27,7 @@ pub struct PendingGet {
     names_rank: bool,
     /// The group and rank by which the client knows the owner, if it named a group.
     alias: Option<ProcessName>,
+    is_refresh: bool,
 }
 
 /// `PMIx_Get`: a namespace, a rank, directives and, unless all keys are wanted, a key.
@@ -86,16 +87,21 @@ pub fn handle_get(request: &mut Request<'_>, groups: &Groups, cache: &ClientCach
         refresh: is_set(&directives, keys::GET_REFRESH_CACHE),
         others_since,
     };
-    let pending = PendingGet { names_rank, alias };
+    let pending = PendingGet {
+        names_rank,
+        alias,
+        is_refresh: get.refresh,
+    };
     Ok(Outcome::Call(Call::Get(get), Pending::Get(pending)))
 }
 
-/// The reply to a get that the store has answered.
+/// The reply to a get that the store has answered, with the `others` that were read ahead.
 pub fn encode_values(
     client: Client,
     pending: &PendingGet,
     owner: Process,
     entries: Vec<KeyValue>,
+    others: Option<Writer>,
     here: &NodeInfo,
 ) -> Writer {
     let mut reply = client.success();
@@ -104,10 +110,18 @@ pub fn encode_values(
     } else if let Some(namespace) = here.world.get(owner.namespace) {
         write_blob(&mut reply, &namespace.name, owner.rank, entries);
     }
+    for chunk in others.map(Writer::finish).unwrap_or_default() {
+        reply.raw(&chunk);
+    }
     reply
 }
 
 impl PendingGet {
+    /// Whether the reply may hold other ranks too. A client that refreshes expects values to change.
+    pub fn may_read_ahead(&self) -> bool {
+        self.names_rank && self.alias.is_none() && !self.is_refresh
+    }
+
     /// Notes what the reply will leave in the client's cache.
     pub fn record(
         &self,
@@ -231,7 +245,7 @@ fn names_a_node(directives: &[Info]) -> bool {
 }
 
 /// One rank's keys, as the reply to a get holds them.
-fn write_blob(
+pub fn write_blob(
     reply: &mut Writer,
     namespace: &str,
     rank: Rank,

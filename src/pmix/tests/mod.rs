@@ -2,20 +2,18 @@
 
 mod recorded;
 
-use std::sync::{Arc, Mutex};
-
 use super::codec::{Encoding, Writer};
 use super::constants::{Command, rank, status, tag};
 use super::value::{Info, Value};
-use super::{JobData, Session, death_notification, framing, keys, may_be_cached};
+use super::{Session, Shared, death_notification, framing, keys, may_be_cached};
 use crate::client::call::{Answer, Call};
 use crate::client::testing::{Harness, child, first_node_of, job};
 use crate::error::ErrorKind;
 use crate::job::Rank;
 use crate::pmix::constants::{data_type, scope};
 
-fn new_job_data() -> Arc<Mutex<JobData>> {
-    Arc::new(Mutex::new(JobData::new(100)))
+fn new_shared() -> Shared {
+    Shared::new(&crate::Settings::default())
 }
 
 /// The hello of rank 0 of `job`, which ends with these bytes.
@@ -26,8 +24,8 @@ fn hello(tail: &[u8]) -> Vec<u8> {
 }
 
 /// A libpmix 5 that has joined a job of two ranks.
-fn joined(job_data: Arc<Mutex<JobData>>) -> Harness {
-    let mut client = Harness::new(Session::new(job_data), job(&[0, 1]));
+fn joined(shared: &Shared) -> Harness {
+    let mut client = Harness::new(Session::new(shared), job(&[0, 1]));
     client.send(&hello(b"5.0.8\0v41\0\x01")).unwrap();
     client.answer(Ok(Answer::Done));
     client
@@ -52,7 +50,7 @@ fn reply_with(status: i32) -> Vec<u8> {
 #[test]
 fn libpmix_2_is_refused_in_words_for_the_user() {
     for tail in [b"2.0.3\0".as_slice(), b"2.1.4\0v20\0\x01hash\0"] {
-        let mut client = Harness::new(Session::new(new_job_data()), job(&[0]));
+        let mut client = Harness::new(Session::new(&new_shared()), job(&[0]));
         let error = client.send(&hello(tail)).unwrap_err();
         assert_eq!(error.kind, ErrorKind::Unsupported);
         assert!(error.message.contains("is too old"), "{error}");
@@ -62,14 +60,14 @@ fn libpmix_2_is_refused_in_words_for_the_user() {
 
 #[test]
 fn an_isolated_session_neither_reads_nor_changes_the_shared_job_data() {
-    let shared = new_job_data();
+    let shared = new_shared();
     let job_data = |client: &mut Harness| request(client, Command::Req, |_| {});
-    let real = job_data(&mut joined(shared.clone()));
-    let mut worker = joined(shared.clone());
+    let real = job_data(&mut joined(&shared));
+    let mut worker = joined(&shared);
     worker.session.isolate();
     worker.here = first_node_of(job(&[0, 0]));
     assert_ne!(job_data(&mut worker), real);
-    assert_eq!(job_data(&mut joined(shared)), real);
+    assert_eq!(job_data(&mut joined(&shared)), real);
 }
 
 #[test]
@@ -78,7 +76,7 @@ fn a_group_that_we_cannot_form_fails_at_once_and_is_named() {
         (keys::GROUP_BOOTSTRAP, "bootstrap"),
         (keys::GROUP_ADD_MEMBERS, "added"),
     ] {
-        let mut client = joined(new_job_data());
+        let mut client = joined(&new_shared());
         let reply = request(&mut client, Command::GroupConstruct, |body| {
             body.item().string("group");
             body.processes(&[("job".into(), Rank(0))]);
@@ -92,7 +90,7 @@ fn a_group_that_we_cannot_form_fails_at_once_and_is_named() {
 #[test]
 fn open_mpis_fence_after_a_connect_is_a_disconnect_and_anothers_is_not() {
     for (key, expected) in [("btl.tcp.5.0", 1), ("address", 0)] {
-        let mut client = joined(new_job_data());
+        let mut client = joined(&new_shared());
         client.here.world.insert(child().into()).unwrap();
         request(&mut client, Command::Commit, |body| {
             body.item().byte(scope::REMOTE);

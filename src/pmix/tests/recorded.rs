@@ -15,7 +15,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::new_job_data;
+use super::new_shared;
 use crate::client::call::{Answer, Call, Collect, KeyValue, Name, Question, Reply};
 use crate::client::testing::{Harness, child, job};
 use crate::error::ErrorKind;
@@ -32,7 +32,7 @@ struct Tour {
 
 impl Tour {
     fn new() -> Self {
-        let client = Harness::new(Session::new(new_job_data()), job(&[0, 1]));
+        let client = Harness::new(Session::new(&new_shared()), job(&[0, 1]));
         Self {
             client,
             seen: Vec::new(),
