@@ -31,7 +31,7 @@ test: needs-test
 simulation = $(if $(filter scale,$(or $(ONLY),scale)),--bench scale)
 bench: needs-bench
 	$(CARGO) build --locked --release --lib --bins $(simulation)
-	$(as_root) scripts/install-clients
+	$(as_root) scripts/install-clients $(if $(filter daemon,$(or $(ONLY),daemon)),--intel)
 	$(if $(simulation),$(CARGO) bench --locked $(simulation) >$(target)/release/scale.csv)
 	$(as_root) /usr/bin/python3 -B benches $(target)/release $(ONLY)
 

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import daemon
 import direct
 import footprint
 import launchers
@@ -19,6 +20,7 @@ from testbed import ROOT, Testbed
 
 SECTIONS: dict[str, Callable[[Testbed], str]] = {
     "steps": slurm.steps,
+    "daemon": daemon.daemon,
     "rounds": slurm.rounds,
     "pmi": slurm.pmi,
     "launcher": launchers.launch,

@@ -12,6 +12,11 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
+def factor(ours: float, theirs: float) -> str:
+    """A rival's cost divided by ours, for a column `Gain`."""
+    return f"{theirs / ours:.2f}x" if ours > 0 else "no cost seen"
+
+
 @dataclass
 class Sample:
     values: list[float]
@@ -28,6 +33,8 @@ class Sample:
         return low, high
 
     def __str__(self) -> str:
+        if len(self.values) == 1:
+            return number(self.median)
         low, high = self.quartiles
         return f"{number(self.median)} ({number(low)}–{number(high)})"
 
@@ -54,9 +61,8 @@ class Targets:
 
     def gain(self, name: str, ours: float, theirs: float, target: float) -> str:
         """Checks that a rival's cost is `target` times ours, and returns the factor for a column `Gain`."""
-        factor = f"{theirs / ours:.2f}x" if ours > 0 else "no cost seen"
-        self.check(name, factor, f"{target:g}x", theirs > 0 and ours * target <= theirs)
-        return factor
+        self.check(name, factor(ours, theirs), f"{target:g}x", theirs > 0 and ours * target <= theirs)
+        return factor(ours, theirs)
 
     def __str__(self) -> str:
         return table(["Measure", "Figure", "Target", ""], self.rows)

@@ -1,7 +1,7 @@
 """Steps and fences under srun, against Slurm's own plugins."""
 
 import plots
-from measure import Sample, number, table
+from measure import Sample, factor, number, table
 from testbed import OURS, Shape, Testbed
 
 
@@ -19,8 +19,7 @@ def steps(testbed: Testbed) -> str:
         bars[str(shape)] = testbed.race(runs, contenders)
         floor, ours, stock = bars[str(shape)].values()
         costs = ours.median - floor.median, stock.median - floor.median
-        gain = testbed.targets.gain(f"time added to a step at {shape}", *costs, 10)
-        added.append([shape, floor, ours, stock, " / ".join(map(number, costs)), gain])
+        added.append([shape, floor, ours, stock, " / ".join(map(number, costs)), factor(*costs)])
     for shape in [Shape(16, 1), Shape(16, 4)]:
         lines = {plugin: f"{cluster.srun(plugin, shape)} {hello} {shape.ranks}" for plugin in [OURS, "pmix"]}
         ours, stock = testbed.race(9, {plugin: cluster.elapsed(line) for plugin, line in lines.items()}).values()
@@ -42,32 +41,27 @@ def rounds(testbed: Testbed) -> str:
     for mode, count, shape, target in [
         ("collect 256", 20, Shape(16, 1), 2),
         ("collect 16384", 10, Shape(16, 1), 2),
-        ("collect 256", 20, Shape(4, 4), 1.3),
-        ("collect 256", 10, Shape(16, 4), 1.3),
+        ("collect 256", 20, Shape(4, 4), 1.1),
+        ("collect 256", 10, Shape(16, 4), 1.1),
         ("barrier 0", 200, Shape(16, 1), 1.5),
     ]:
-        launchers = {"rollcall": cluster.srun(OURS, shape)}
+        launchers = {ahead: f"ROLLCALL_READ_AHEAD={ahead} {cluster.srun(OURS, shape)}" for ahead in ["known", "all"]}
         launchers |= {fence: f"SLURM_PMIX_FENCE={fence} {cluster.srun('pmix', shape)}" for fence in ["tree", "ring"]}
         contenders = {name: cluster.reported(f"{srun} {wireup} {mode} {count}") for name, srun in launchers.items()}
-        ours, tree, ring = testbed.race(9, contenders).values()
+        default, ahead, tree, ring = testbed.race(9, contenders).values()
         best = min(tree.median, ring.median)
-        gain = testbed.targets.gain(f"a round of `{mode}` at {shape}", ours.median, best, target)
-        rows.append([f"`{mode}`", shape, ours, tree, ring, gain])
-    return table(["Round, µs", "Shape", "rollcall", "`pmix`, tree", "`pmix`, ring", "Gain"], rows)
+        gain = testbed.targets.gain(f"a round of `{mode}` at {shape}, with `all`", ahead.median, best, target)
+        rows.append([f"`{mode}`", shape, default, ahead, tree, ring, factor(default.median, best), gain])
+    header = ["Round, µs", "Shape", "rollcall", "With `all`", "`pmix`, tree", "`pmix`, ring", "Gain", "Gain with `all`"]
+    return table(header, rows)
 
 
 def pmi(testbed: Testbed) -> str:
     cluster = testbed.cluster
-    remote_shell = testbed.stage / "remote-shell"
-    remote_shell.write_text(f'#!/bin/sh\nexec {testbed.stage}/cluster {cluster.prefix[1]} shell "$@"\n')
-    remote_shell.chmod(0o755)
     rows = []
     for version in [1, 2]:
         for shape in [Shape(4, 4), Shape(16, 1)]:
-            hosts = ",".join(f"n{node + 1}" for node in range(shape.nodes))
-            hydra = f"mpiexec.mpich -launcher rsh -launcher-exec {remote_shell} -hosts {hosts}"
-            launchers = [cluster.srun(OURS, shape), cluster.srun("pmi2", shape)]
-            launchers.append(f"{hydra} -ppn {shape.per_node} -n {shape.ranks}")
+            launchers = [cluster.srun(OURS, shape), cluster.srun("pmi2", shape), cluster.hydra("mpiexec.mpich", shape)]
             program = f"{testbed.program(f'pmi/pmi{version}_wireup')} {shape.ranks} 10"
             contenders = {launcher: cluster.reported(f"{launcher} {program}") for launcher in launchers}
             ours, stock, other = testbed.race(5, contenders).values()

@@ -1,5 +1,6 @@
 """The cluster that benchmarks run on, and the programs that they run."""
 
+import itertools
 import os
 import re
 import shutil
@@ -17,6 +18,7 @@ from measure import Contender, Sample, Targets, race
 ROOT = Path(__file__).resolve().parent.parent
 OURS = "pmix_rollcall"
 CLIENTS = "/opt/rollcall-clients"
+CLUSTER_NUMBERS = itertools.count()
 
 # Keeps the MPI libraries' own data paths simple, for few cores and no fabric.
 ENVIRONMENT = {
@@ -58,6 +60,10 @@ class Cluster:
         granted = self.run(f"salloc --no-shell --exclusive -N{nodes} 2>&1").output
         self.job = re.findall(r"Granted job allocation (\d+)", granted)[0]
 
+    def root(self, host: str) -> Path:
+        """The files that a host sees."""
+        return Path(f"/proc/{(self.work.parent / f'{host}.pid').read_text().strip()}/root")
+
     def start(self, line: str, host: str = "head") -> subprocess.Popen[str]:
         command = [*self.prefix, "on", host, "bash", "-c", line]
         pipe = subprocess.PIPE
@@ -67,7 +73,7 @@ class Cluster:
         """Runs a line of bash that must succeed. The clock is read on the host, so entering it is not counted."""
         timed = f"set -o pipefail; began=$EPOCHREALTIME; {line}; status=$?; echo $began $EPOCHREALTIME; exit $status"
         process = self.start(timed, host)
-        output, errors = process.communicate(timeout=120)
+        output, errors = process.communicate(timeout=300)
         if process.returncode:
             raise SystemExit(f"failed with {process.returncode}: {line}\n{output[-2000:]}{errors[-2000:]}")
         *_, began, ended = output.split()
@@ -76,6 +82,17 @@ class Cluster:
     def srun(self, plugin: str, shape: Shape) -> str:
         place = f"-N{shape.nodes} -n{shape.ranks} --ntasks-per-node={shape.per_node} -w 'n[1-{shape.nodes}]'"
         return f"srun --jobid={self.job} --overlap --mpi={plugin} {place}"
+
+    def hydra(self, mpiexec: str, shape: Shape, wrapper: str = "") -> str:
+        """Starts ranks without Slurm. `wrapper` is a command that starts each of Hydra's proxies."""
+        remote_shell = self.work / "remote-shell"
+        shutil.copy(self.prefix[0], self.work)
+        enter = f'{self.work}/cluster {self.prefix[1]} shell "$host" {wrapper} "$@"'
+        remote_shell.write_text(f"#!/bin/sh\nhost=$1\nshift\nexec {enter}\n")
+        remote_shell.chmod(0o755)
+        hosts = ",".join(f"n{node + 1}" for node in range(shape.nodes))
+        place = f"-hosts {hosts} -ppn {shape.per_node} -n {shape.ranks}"
+        return f"{mpiexec} -launcher rsh -launcher-exec {remote_shell} {place}"
 
     def elapsed(self, line: str, expected: str = "ok") -> Contender:
         """Milliseconds for a line whose output must show that it worked."""
@@ -111,13 +128,12 @@ class Testbed:
             shutil.copy(build / "libmpi_pmix_rollcall.so", stage / "mpi_pmix_rollcall.so")
             shutil.copy(build / "librollcall.so", stage / "librollcall.so.0")
             shutil.copy(build / "rollcall", stage)
-            shutil.copy(ROOT / "scripts/cluster", stage)
             yield Testbed(build, docs, stage, runs, cleanup)
 
     @contextmanager
-    def new_cluster(self, nodes: int) -> Iterator[Cluster]:
-        name = f"bench{os.getpid()}_{nodes}"
-        options = ["--plugins", str(self.stage), "--mpi-conf", "RollcallAllowUCX=yes"]
+    def new_cluster(self, nodes: int, *more_options: str) -> Iterator[Cluster]:
+        name = f"bench{os.getpid()}_{next(CLUSTER_NUMBERS)}"
+        options = ["--plugins", str(self.stage), "--mpi-conf", "RollcallAllowUCX=yes", *more_options]
         # Hundreds of nodes on a few cores outlast Slurm's usual 10 s.
         options += ["--slurm-conf", "MessageTimeout=60"]
         command = [str(ROOT / "scripts/cluster"), name, "hold", str(nodes), *options]

@@ -19,6 +19,7 @@ libraries.pmix3 = $(shell pkg-config --cflags pmix) $(pmix3)/openmpi/mca_pmix_pm
 libraries.pmix5 = $(call newer_pmix,openmpi5)
 libraries.pmix6 = $(call newer_pmix,pmix6)
 libraries.pmi = -lpmi2
+libraries.intel = -I$(clients)/intel/include -L$(clients)/intel/lib -lmpi -Wl,-rpath,$(clients)/intel/lib
 
 .SECONDEXPANSION:
 $(OUT)/%: $$(notdir $$*).c $(wildcard *.h) Makefile
