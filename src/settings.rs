@@ -81,7 +81,7 @@ settings! {
     /// Which keys a rank may be sent before it asks: those that its library is `known` to write once, `all` if no key is ever overwritten, or `no`.
     read_ahead: ReadAhead = "known", read_ahead, ANYONE;
     /// Up to this many ranks, every rank is told every other rank's host when it starts.
-    layout_ranks: usize = "8192", size, ANYONE;
+    layout_ranks: usize = "65536", size, ANYONE;
     /// Where the job's temporary directory is made. Defaults to `TMPDIR` or Slurm's `TmpFS`.
     tmpdir: Option<PathBuf> = "", file, ANYONE;
     /// How MPICH and other PMI-1 or PMI-2 libraries connect: `fd` sets `PMI_FD` and `PMI_SIZE`, and `port` sets `PMI_PORT`. `port` under srun.

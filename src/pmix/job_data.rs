@@ -2,6 +2,9 @@
 //!
 //! libpmix answers questions about a rank's host, node id and program from this alone, so every
 //! rank has those three. Its other keys are sent for local ranks, and else when asked for.
+//!
+//! No smaller form gives the same answers. Only OpenPMIx's server expands node and process maps, and
+//! from 4.2 on a client spends 1.7 kB on a rank's first key, and 80 bytes on each further one.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::ffi::OsStrExt;
@@ -13,11 +16,13 @@ use super::codec::{Encoding, Integer, Writer};
 use super::constants::data_type::{BOOL, BYTE_OBJECT, PROC_RANK, UINT16, UINT32};
 use super::hello::{Client, Version};
 use super::keys;
+use super::node_ids::{NodeIds, encoded_rank};
 use super::value::{Info, Value};
+use crate::client::call::KeyValue;
 use crate::client::info_env;
 use crate::client::session::NodeInfo;
 use crate::job::world::Namespace;
-use crate::job::{NamespaceId, Rank};
+use crate::job::{NamespaceId, Process, Rank};
 use crate::util::text::{commas, ranges};
 
 /// From this release on, libpmix asks us for another node's ranks, and need not be told in advance.
@@ -29,6 +34,8 @@ pub struct JobData {
     /// Above this many ranks, only local ones are described.
     layout_ranks: usize,
     encoded: BTreeMap<(NamespaceId, Encoding, Extent), Bytes>,
+    /// By the length of a client's encoded rank.
+    node_ids: BTreeMap<(Encoding, usize), NodeIds>,
 }
 
 /// How much of a namespace's layout is described, beyond this node and its ranks.
@@ -45,11 +52,16 @@ impl JobData {
         Self {
             layout_ranks,
             encoded: BTreeMap::new(),
+            node_ids: BTreeMap::new(),
         }
     }
 
+    fn describes_all_ranks(&self, namespace: &Namespace) -> bool {
+        namespace.layout.size() as usize <= self.layout_ranks
+    }
+
     fn extent(&self, namespace: &Namespace, client: Client) -> Extent {
-        if namespace.layout.size() as usize <= self.layout_ranks {
+        if self.describes_all_ranks(namespace) {
             Extent::AllRanks
         } else if client.version < ASKS_FOR_PEERS {
             Extent::AllNodes
@@ -83,10 +95,35 @@ impl SharedJobData {
     /// Writes the job data of the client's own namespace.
     pub fn write_own(&self, writer: &mut Writer, client: Client, here: &NodeInfo) {
         writer.raw(&self.encoded(&here.namespace, client, here));
-        let extent = self.lock().extent(&here.namespace, client);
-        if matches!(client.version, [4, 2, _]) && extent == Extent::AllRanks {
-            write_node_ids(writer, &here.namespace, client.rank);
+        let mut job_data = self.lock();
+        if matches!(client.version, [4, 2, _]) && job_data.describes_all_ranks(&here.namespace) {
+            let rank = encoded_rank(client);
+            job_data
+                .node_ids
+                .entry((client.encoding, rank.len()))
+                .or_insert_with(|| NodeIds::new(client, here))
+                .write(writer, &rank);
         }
+    }
+
+    /// The host, node id and program of a process, if job data leaves them out. They go with its other
+    /// keys, because the client will not ask for them.
+    pub fn omitted_keys(&self, process: Process, here: &NodeInfo) -> Vec<KeyValue> {
+        let Some(namespace) = here.world.get(process.namespace) else {
+            return Vec::new();
+        };
+        if self.lock().describes_all_ranks(namespace) {
+            return Vec::new();
+        }
+        let Some(index) = namespace.layout.node_of(process.rank.0) else {
+            return Vec::new();
+        };
+        if namespace.first_node.0 + index == here.node.0 {
+            return Vec::new();
+        }
+        let host = namespace.layout.hosts().get(index).unwrap_or_default();
+        let infos = placement_keys(namespace, process.rank, namespace.host_id(index), &host);
+        infos.into_iter().map(Info::into_key_value).collect()
     }
 
     fn lock(&self) -> MutexGuard<'_, JobData> {
@@ -153,29 +190,6 @@ fn encode(namespace: &Namespace, mut writer: Writer, extent: Extent, here: &Node
         }
     }
     writer.into_bytes()
-}
-
-/// Follows a rank's own job data, for libpmix 4.2. That looks for a remote rank's node id among the
-/// plain keys of its node, and never files one there from a node's array. It does file a loose one
-/// under the rank's own host, so the rank is told that it is on each host in turn, its own last.
-fn write_node_ids(writer: &mut Writer, namespace: &Namespace, rank: Rank) {
-    let hosts = namespace.layout.hosts();
-    let Some(own) = namespace.layout.node_of(rank.0) else {
-        return;
-    };
-    let mut write = |index: u32, host: String| {
-        write_rank(writer, rank, &[string(keys::HOSTNAME, host)]);
-        writer.key_value(
-            keys::NODEID,
-            &Value::number(UINT32, namespace.host_id(index)),
-        );
-    };
-    for (index, host) in (0..).zip(hosts.iter()) {
-        if index != own {
-            write(index, host);
-        }
-    }
-    write(own, hosts.get(own).unwrap_or_default());
 }
 
 fn write_rank(writer: &mut Writer, rank: Rank, infos: &[Info]) {
@@ -283,6 +297,16 @@ pub fn local_node_keys(namespace: &Namespace, here: &NodeInfo) -> Vec<Info> {
     let mut infos = node_keys(&node, here);
     infos.push(local_procs_key(namespace, &node));
     infos
+}
+
+/// The keys of a namespace's node on the host with this name. There are none if it has no ranks there.
+pub fn named_node_keys(namespace: &Namespace, host: &str, here: &NodeInfo) -> Vec<Info> {
+    let layout = &namespace.layout;
+    let Some(index) = layout.hosts().positions(host).next() else {
+        return Vec::new();
+    };
+    let node = LayoutNode::new(namespace, index, host.into(), layout.ranks_on(index), here);
+    node_keys(&node, here)
 }
 
 fn node_keys(node: &LayoutNode, here: &NodeInfo) -> Vec<Info> {

@@ -30,6 +30,7 @@ mod framing;
 mod hello;
 mod job_data;
 mod keys;
+mod node_ids;
 mod read_ahead;
 mod request;
 mod session;

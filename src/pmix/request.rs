@@ -15,6 +15,7 @@ use super::value::{Info, find};
 use crate::client::call::Call;
 use crate::client::session::{Effect, NodeInfo};
 use crate::error::{Error, ErrorKind};
+use crate::job::Process;
 use crate::job::world::Namespace;
 use crate::util::text::one_line;
 
@@ -97,7 +98,7 @@ pub enum Pending {
     /// The request, whose body this is, is handled again once its namespace is known.
     Retry(Bytes),
     Get(PendingGet),
-    Refresh,
+    Refresh(Process),
     Lookup,
     Spawn,
     Connect(PendingConnect),

@@ -91,7 +91,9 @@ impl session::Session for Session {
                 return self.handle_request(client, tag, body, context);
             }
             // A rank that has put nothing leaves nothing to refresh.
-            (Pending::Refresh, Err(error)) if error.kind == ErrorKind::NotFound => client.success(),
+            (Pending::Refresh(owner), Err(error)) if error.kind == ErrorKind::NotFound => {
+                get::encode_refreshed(client, self.job_data.omitted_keys(owner, context.here))
+            }
             (_, Err(error)) => encode_error(client, &error),
             (pending, Ok(answer)) => self.encode_answer(client, pending, answer, context)?,
         };
@@ -211,7 +213,7 @@ impl Session {
                 Answer::Values {
                     owner,
                     version,
-                    entries,
+                    mut entries,
                 },
             ) => {
                 let mut others = None;
@@ -226,17 +228,19 @@ impl Session {
                     others = prefetcher.read_ahead(&miss, keys, cache, here);
                 }
                 pending.record(client, owner, version, &entries, cache, here);
+                entries.extend(job_data.omitted_keys(owner, here));
                 get::encode_values(client, &pending, owner, entries, others, here)
             }
             (
-                Pending::Refresh,
+                Pending::Refresh(_),
                 Answer::Values {
                     owner,
                     version,
-                    entries,
+                    mut entries,
                 },
             ) => {
                 get::record_refresh(client, owner, version, cache, here);
+                entries.extend(job_data.omitted_keys(owner, here));
                 get::encode_refreshed(client, entries)
             }
             (Pending::Lookup, Answer::Names(names)) => publish::encode_names(client, &names),

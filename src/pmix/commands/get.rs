@@ -153,14 +153,15 @@ pub fn handle_refresh(request: &mut Request<'_>) -> Handled {
     if rank >= rank::VALID {
         return Ok(Outcome::Reply(request.client.success()));
     }
+    let process = request.namespace(&name)?.process(rank);
     let get = Get {
-        owner: Owner::Process(request.namespace(&name)?.process(rank)),
+        owner: Owner::Process(process),
         key: None,
         wait: Wait::No,
         refresh: true,
         others_since: Some(0),
     };
-    Ok(Outcome::Call(Call::Get(get), Pending::Refresh))
+    Ok(Outcome::Call(Call::Get(get), Pending::Refresh(process)))
 }
 
 /// The reply to a refresh: the rank's keys and values.
@@ -204,12 +205,27 @@ fn reply_from_layout(
     };
 
     if rank < rank::VALID {
-        let infos = job_data::rank_keys(namespace, rank);
+        let mut infos = job_data::rank_keys(namespace, rank);
+        // For a rank on its own host, libpmix 4.2 looks for a key of the node among that rank's.
+        if !infos.iter().any(is_asked) && namespace.ranks_on(here.node).any(|local| local == rank) {
+            infos = job_data::local_node_keys(namespace, here);
+            infos.retain(is_asked);
+        }
         if !infos.iter().any(is_asked) {
             return None;
         }
         write(rank, infos);
         return Some(reply);
+    }
+
+    // From 5.0.7 on, job data may leave out other hosts.
+    if let Some(host) = find_string(directives, keys::HOSTNAME) {
+        let infos = job_data::named_node_keys(namespace, &String::from_utf8_lossy(&host), here);
+        if rank == rank::UNDEF && infos.iter().any(is_asked) {
+            let node = Info::new(keys::NODE_INFO_ARRAY, Value::infos(&infos));
+            write(rank::WILDCARD, vec![node]);
+            return Some(reply);
+        }
     }
 
     let mut infos = job_data::job_keys(namespace, here);

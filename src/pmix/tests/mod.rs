@@ -1,5 +1,9 @@
 //! Tests of whole sessions.
 
+#[cfg(feature = "conda-clients")]
+mod library;
+#[cfg(feature = "conda-clients")]
+mod placement;
 mod recorded;
 
 use super::codec::{Encoding, Writer};

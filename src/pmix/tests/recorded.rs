@@ -220,66 +220,25 @@ fn libpmix_6() {
 
 #[cfg(feature = "conda-clients")]
 mod live {
-    use std::io::{Read, Write};
-    use std::net::TcpListener;
-    use std::os::unix::process::CommandExt;
-    use std::process::Command;
-
     use super::*;
-    use crate::client::environment::{PmiAccess, variables};
-
-    const ROOT: &str = env!("CARGO_MANIFEST_DIR");
-    /// Only a hang takes this long.
-    const PATIENCE: Duration = Duration::from_secs(60);
+    use crate::pmix::tests::library::{Program, ROOT};
 
     /// Runs the tour on a stack of `tests/programs/Makefile`.
     fn run(release: u32, stack: &str) {
-        let folder = tempfile::tempdir().unwrap();
-        let program = folder.path().join(stack).join("pmix_tour");
-        let mut make = Command::new("make");
-        make.env_remove("MAKEFLAGS")
-            .args(["-sC", &format!("{ROOT}/tests/programs")]);
-        make.arg(format!("OUT={}", folder.path().display()))
-            .arg(&program);
-        assert!(make.status().unwrap().success());
-
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        socket2::SockRef::from(&listener)
-            .set_read_timeout(Some(PATIENCE))
-            .unwrap();
-        let port = listener.local_addr().unwrap().port();
         let mut tour = Tour::new();
-        // The library sends its name, directory and variables, which must not be this machine's.
-        let mut child = Command::new(program)
-            .arg0("pmix_tour")
-            .arg(release.to_string())
-            .current_dir("/")
-            .env_clear()
-            .envs(variables(
-                &tour.client.here,
-                Rank(0),
-                (0, 1),
-                port,
-                PmiAccess::Descriptor(-1),
-            ))
-            .spawn()
-            .unwrap();
-
-        let (mut stream, _) = listener.accept().unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
-        let (mut recording, mut buffer) = (String::new(), vec![0; 1 << 16]);
-        let mut unanswered = Vec::new();
-        while let Ok(length @ 1..) = stream.read(&mut buffer) {
-            unanswered.extend(&buffer[..length]);
-            let answer = tour.exchange(&buffer[..length]);
+        let arguments = [&*release.to_string()];
+        let program = Program::new(stack, "pmix_tour", &arguments, Rank(0), &tour.client.here);
+        let (mut recording, mut unanswered) = (String::new(), Vec::new());
+        let passed = program.run(|bytes| {
+            unanswered.extend(bytes);
+            let answer = tour.exchange(bytes);
             if !answer.is_empty() {
-                stream.write_all(&answer).unwrap();
                 let request = hex::encode(std::mem::take(&mut unanswered));
-                recording += &format!("> {request}\n< {}\n", hex::encode(answer));
+                recording += &format!("> {request}\n< {}\n", hex::encode(&answer));
             }
-        }
-        drop(stream);
-        assert!(child.wait().unwrap().success(), "after {:?}", tour.seen);
+            answer
+        });
+        assert!(passed, "after {:?}", tour.seen);
         tour.assert_complete(release);
         if std::env::var_os("RECORD").is_some() {
             let file = format!("{ROOT}/src/pmix/tests/recordings/libpmix{release}.hex");
