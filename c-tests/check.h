@@ -111,7 +111,7 @@ static inline int play_rank(const rollcall_node *node, uint32_t rank) {
     return descriptor;
 }
 
-static inline void say(int socket, const char *text) { CHECK(write(socket, text, strlen(text)) == (ssize_t)strlen(text)); }
+static inline void send_text(int socket, const char *text) { CHECK(write(socket, text, strlen(text)) == (ssize_t)strlen(text)); }
 
 static inline int answer_holds(int socket, const char *words) {
     char line[1024] = "";
@@ -123,7 +123,7 @@ static inline int answer_holds(int socket, const char *words) {
 }
 
 static inline void greet(int socket) {
-    say(socket, "cmd=init pmi_version=1 pmi_subversion=1\n");
+    send_text(socket, "cmd=init pmi_version=1 pmi_subversion=1\n");
     CHECK(answer_holds(socket, "rc=0"));
 }
 

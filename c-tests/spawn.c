@@ -2,8 +2,8 @@
 #include "check.h"
 
 static rollcall_event *ask_to_spawn(const rollcall_hub *hub, int socket) {
-    say(socket, "mcmd=spawn\nnprocs=2\nexecname=worker\ntotspawns=1\nspawnssofar=1\narg1=two words\nargcnt=1\n"
-                "preput_num=0\ninfo_num=2\ninfo_key_0=wdir\ninfo_val_0=/there\ninfo_key_1=host\ninfo_val_1=b\nendcmd\n");
+    send_text(socket, "mcmd=spawn\nnprocs=2\nexecname=worker\ntotspawns=1\nspawnssofar=1\narg1=two words\nargcnt=1\n"
+                      "preput_num=0\ninfo_num=2\ninfo_key_0=wdir\ninfo_val_0=/there\ninfo_key_1=host\ninfo_val_1=b\nendcmd\n");
     return hub_event(hub, ROLLCALL_EVENT_SPAWN);
 }
 
@@ -11,7 +11,7 @@ static void ask_with_key(int socket, const char *key, const char *value) {
     char request[256];
     snprintf(request, sizeof request, "mcmd=spawn\nnprocs=1\nexecname=worker\ntotspawns=1\nspawnssofar=1\nargcnt=0\n"
              "preput_num=0\ninfo_num=1\ninfo_key_0=%s\ninfo_val_0=%s\nendcmd\n", key, value);
-    say(socket, request);
+    send_text(socket, request);
 }
 
 static void expect_refusal(const rollcall_hub *hub, int socket, const char *reason) {
@@ -66,7 +66,7 @@ int main(void) {
     CHECK(answer_holds(parent, "rc=0"));
 
     for (int i = 0; i < 3; i++) {
-        say(sockets[i], "cmd=finalize\n");
+        send_text(sockets[i], "cmd=finalize\n");
         CHECK(answer_holds(sockets[i], "finalize_ack"));
         close(sockets[i]);
     }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::client::call::{Notification, Print, Question, Reply, RequestId};
 use crate::error::Result;
-use crate::fence::{FenceName, Step, Waiting};
+use crate::fence::{FenceMessage, FenceName, Waiting};
 use crate::job::participants::Participants;
 use crate::job::{Exit, NodeId, Process, Rank};
 use crate::limits;
@@ -21,8 +21,8 @@ use crate::util::time::Time;
 /// From one node to another.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToPeer {
-    /// One step of a fence. The payload is blocks of keys.
-    Fence(FenceName, Step),
+    /// A message of a fence. The payload is blocks of keys.
+    Fence(FenceName, FenceMessage),
     /// Asks for a rank's keys.
     Fetch(Fetch),
     /// Answers the fetch with this id. The payload is a block, unless the asker is up to date.
@@ -47,7 +47,7 @@ pub enum Packet {
     Credit(usize),
     /// The next message has this size, and does not fit in the sender's window.
     Request(usize),
-    /// Space has been set aside for that message.
+    /// Space has been set aside for the message of a [`Self::Request`].
     Grant,
 }
 
@@ -67,17 +67,17 @@ pub enum ToHub {
     Started,
     /// Asks for a node's endpoints.
     Locate(NodeId),
-    /// Asks that node to dial us, by sending it our endpoints.
+    /// Asks the named node to dial us, by sending it our endpoints.
     Invite(NodeId),
-    /// The payload is a frame for that node.
+    /// The payload is a frame for the named node.
     Relay(NodeId),
-    /// Asks for the keys of a rank whose node has left, or for a key of any rank.
+    /// A fetch for a rank whose node has left, or one that names no rank.
     Fetch(Fetch),
     /// A call of this rank.
     Ask(RequestId, Rank, Question),
-    /// For the nodes of its audience.
+    /// An event to pass on to the nodes of its audience.
     Notify(Notification),
-    /// For the user.
+    /// A rank's text, to be shown to the user.
     Print(Print),
     /// A rank has called `MPI_Abort`.
     Abort(Rank, Abort),
@@ -88,7 +88,7 @@ pub enum ToHub {
         /// The line.
         text: String,
     },
-    /// A line about this path to that node. It is dropped if that node has left, which explains it.
+    /// A line for the user about a failed path to the named node. The hub drops it if that node has left.
     Fallback(NodeId, Path, String),
     /// The node cannot go on, for this reason.
     Fail(String),
@@ -101,7 +101,7 @@ pub enum ToHub {
         /// Whether it is their first fence since they joined.
         is_start_up: bool,
     },
-    /// They no longer are.
+    /// This node's ranks no longer wait in a fence that it reported with [`Self::SlowFence`].
     Resumed(FenceName),
     /// These ranks have been waiting a while for a rank's first keys. None are, if the set is empty.
     SlowGet(Process, Participants),
@@ -125,17 +125,17 @@ pub enum ToNode {
     Welcome(Welcome),
     /// Answers [`ToHub::Locate`].
     Located(NodeId, Endpoints),
-    /// That node has finished or died. The hub has what keys it left.
+    /// The named node has finished or died. The hub has what keys it left.
     Departed(NodeId),
-    /// The payload is a frame from that node.
+    /// The payload is a frame from the named node.
     Relay(NodeId),
-    /// That node wants a key of any rank.
+    /// A fetch that names no rank, passed on for the named node.
     Seek(NodeId, Fetch),
     /// Answers [`ToHub::Fetch`], as [`ToPeer::Fetched`] does.
     Fetched(u64),
     /// Answers [`ToHub::Ask`].
     Answer(RequestId, Reply),
-    /// For the ranks that subscribed.
+    /// An event for the ranks that subscribed.
     Notify(Notification),
     /// A rank of the namespace with this name has died, and the job continues.
     Died(String, Process),
@@ -143,7 +143,7 @@ pub enum ToNode {
     Survey,
     /// A rank of this fence is dead. Asks for [`ToHub::Ready`] once the living are in.
     Rescue(FenceName, Participants),
-    /// They all are.
+    /// All living ranks are in the fence of a [`Self::Rescue`], so it completes without the dead.
     Resolve(FenceName),
     /// The node's ranks are to be killed, with this status and message.
     End(i32, String),
@@ -221,7 +221,7 @@ pub fn encode(message: &impl Serialize, mut payload: Chunks) -> Chunks {
     payload
 }
 
-/// The reverse. The payload shares the buffer.
+/// Splits what a link delivered into a message and its payload, which shares the buffer.
 pub fn decode<T: for<'a> Deserialize<'a>>(bytes: &Bytes) -> Result<(T, Bytes)> {
     // Decoded lists are larger than their encoding, so only the payload may be of any size.
     let head = &bytes[..bytes.len().min(limits::HEAD)];

@@ -59,7 +59,7 @@ settings! {
     /// The UCX devices that rollcall itself uses. Defaults to `UCX_NET_DEVICES`.
     ucx_net_devices: String = "", ucx_list, ANYONE;
     /// How many seconds to wait for a node that is out of reach, or for a crashed rank's wrapper script.
-    timeout: Duration = "300", seconds, ANYONE;
+    timeout: Duration = "300", positive_seconds, ANYONE;
     /// The interfaces or subnets to use, or with `^` to avoid: `ib0,10.1.0.0/16` or `^docker*`.
     interfaces: Interfaces = "", Interfaces::parse, ANYONE;
     /// The ports to listen on, such as `60001-63000`. Any port, if empty.
@@ -68,8 +68,8 @@ settings! {
     on_failure: OnFailure = "abort", on_failure, ANYONE;
     /// Whether any rank that exits with an error ends the job, even if none waits for it. `yes` in `rollcall run`.
     kill_on_bad_exit: bool = "no", switch, ANYONE;
-    /// After how many seconds of a stalled start-up the missing ranks are listed. Later waits get ten times as long.
-    stall_notice: Duration = "30", seconds, ANYONE;
+    /// Seconds before a stalled start-up or call is reported. A fence after start-up is reported after ten times as long.
+    stall_notice: Duration = "30", positive_seconds, ANYONE;
     /// Whether to print, at the end of the job, where its start-up time went and how the nodes were connected.
     report: bool = "no", switch, ANYONE;
     /// A file to write a timeline of the start-up to, which Perfetto can show.
@@ -90,7 +90,7 @@ settings! {
     memory_limit: usize = "2G", size, SITE;
     /// Whether rollcall may load UCX. `no` under srun, unless the site allows it.
     allow_ucx: bool = "yes", switch, SITE;
-    /// For programs that link the library: whether it starts a thread, so that it works between their calls.
+    /// For programs that link the library: whether it starts a thread, so that it works between their calls. The plugin and `rollcall run` ignore it.
     thread: bool = "yes", switch, SITE;
 }
 
@@ -299,12 +299,20 @@ pub fn switch(text: &str) -> Result<bool> {
     one_of(text.trim(), &[yes, no].concat())
 }
 
-fn seconds(text: &str) -> Result<Duration> {
-    let number = text.trim_end_matches(['s', 'S']).trim().parse::<f64>().ok();
-    let number = number.filter(|number| (0.001..=1e9).contains(number));
-    number
-        .map(Duration::from_secs_f64)
-        .ok_or_else(|| invalid("expected a positive number of seconds"))
+/// Reads a time such as `30`, `0.5` or `30s`. It may be zero, and is short enough to be added to the clock.
+pub fn seconds(text: &str) -> Result<Duration> {
+    let digits = text.trim().trim_end_matches(['s', 'S']).trim();
+    match digits.parse() {
+        Ok(number) if (0.0..=1e9).contains(&number) => Ok(Duration::from_secs_f64(number)),
+        _ => Err(invalid("expected a number of seconds")),
+    }
+}
+
+fn positive_seconds(text: &str) -> Result<Duration> {
+    match seconds(text) {
+        Ok(time) if time >= Duration::from_millis(1) => Ok(time),
+        _ => Err(invalid("expected a positive number of seconds")),
+    }
 }
 
 fn size(text: &str) -> Result<usize> {

@@ -2,7 +2,7 @@
 
 pub use crate::error::invalid;
 pub use crate::runtime::Rendezvous;
-pub use crate::settings::switch;
+pub use crate::settings::{seconds, switch};
 pub use crate::util::text::{commas, meaningful_lines, one_line, ranges};
 
 /// The fixed bounds that they check too.

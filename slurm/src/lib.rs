@@ -19,7 +19,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use api::{Environment, Role, Slurm, Task};
+use api::{Environment, Slurm, SlurmProgram, Task};
 use rollcall::Result;
 use rollcall::process::catch_panic;
 
@@ -71,7 +71,7 @@ fn guarded<T>(hook: impl FnOnce(&'static Slurm) -> Result<T>) -> Option<T> {
 #[unsafe(no_mangle)]
 pub extern "C" fn init() -> c_int {
     guarded(|slurm| {
-        if slurm.role == Role::Slurmd {
+        if slurm.program == SlurmProgram::Slurmd {
             // Steps then need not scan the hardware, and a restart notices a driver that loaded late.
             rollcall::machine::refresh_topology();
             // An admin learns of a bad mpi.conf now, not from the first job.

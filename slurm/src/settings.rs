@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rollcall::launch::mpi_conf::{Site, SlurmConf, configure_step};
 use rollcall::{Config, Result};
 
-use crate::api::{Role, Slurm, StepLog};
+use crate::api::{Slurm, SlurmProgram, StepLog};
 
 /// Reads `mpi.conf`.
 pub fn read_site(slurm: &Slurm) -> Result<Site> {
@@ -14,7 +14,7 @@ pub fn read_site(slurm: &Slurm) -> Result<Site> {
         return Ok(Site::default());
     };
     // Where only the daemons may read the file, srun does without, as on a configless cluster.
-    if slurm.role == Role::Srun && File::open(&path).is_err() {
+    if slurm.program == SlurmProgram::Srun && File::open(&path).is_err() {
         return Ok(Site::default());
     }
     Site::read(&path)
@@ -41,7 +41,7 @@ pub fn for_step(
     // A thread of ours always waits for events, so the library needs none of its own.
     config.set("thread", "no")?;
     // The default is standard error, which in slurmstepd is that of the step.
-    if slurm.role != Role::Srun && !job_wants_log {
+    if slurm.program != SlurmProgram::Srun && !job_wants_log {
         config.set_log(move |_, line| log.write(line));
     }
     Ok(config)

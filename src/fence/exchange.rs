@@ -6,7 +6,7 @@
 
 use bytes::Bytes;
 
-use super::plan::Plan;
+use super::plan::FencePlan;
 use crate::error::Result;
 use crate::job::NodeId;
 use crate::store::block;
@@ -33,7 +33,7 @@ impl Exchange {
     }
 
     /// Whom to send what in the current round. `None` once we have every node's block.
-    pub fn outgoing(&self, plan: &Plan) -> Result<Option<(NodeId, Chunks)>> {
+    pub fn outgoing(&self, plan: &FencePlan) -> Result<Option<(NodeId, Chunks)>> {
         let Some((partner, blocks)) = plan.exchange(self.round()) else {
             return Ok(None);
         };
@@ -69,7 +69,8 @@ mod tests {
     #[test]
     fn every_node_gets_every_other_block_once() {
         for count in 1..20 {
-            let plan = |node| Plan::new(std::iter::once(0..count).collect(), NodeId(node)).unwrap();
+            let plan =
+                |node| FencePlan::new(std::iter::once(0..count).collect(), NodeId(node)).unwrap();
             let mut exchanges: Vec<_> = (0..count)
                 .map(|node| Exchange::new(block::empty(NodeId(node))))
                 .collect();

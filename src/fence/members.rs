@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::Output;
 use super::message::{FenceName, Waiting};
-use super::plan::Plan;
+use super::plan::FencePlan;
 use crate::client::call::{Collect, Fence, Operation, Reply, RequestId};
 use crate::error::{ErrorKind, Result, invalid};
 use crate::job::participants::Participants;
@@ -36,7 +36,7 @@ struct FenceCall {
 #[derive(Debug)]
 pub struct Members {
     participants: Participants,
-    plan: Plan,
+    plan: FencePlan,
     is_plain: bool,
     /// A rank may enter several fences without waiting. Its first call is in the current one.
     queues: BTreeMap<Process, VecDeque<FenceCall>>,
@@ -88,7 +88,7 @@ impl Members {
         )?;
         Ok(Self {
             participants: fence.participants.clone(),
-            plan: Plan::new(nodes, us).ok_or_else(|| invalid("not a fence of this node"))?,
+            plan: FencePlan::new(nodes, us).ok_or_else(|| invalid("not a fence of this node"))?,
             is_plain: fence.operation == Operation::Plain,
             queues: ranks
                 .into_iter()
@@ -106,7 +106,7 @@ impl Members {
         &self.participants
     }
 
-    pub fn plan(&self) -> &Plan {
+    pub fn plan(&self) -> &FencePlan {
         &self.plan
     }
 

@@ -11,7 +11,7 @@ use crate::job::participants::Participants;
 pub struct FenceId([u8; 16]);
 
 impl FenceId {
-    /// The same on every node.
+    /// Derives the id, so that every node of the fence arrives at the same one.
     pub fn new(operation: &Operation, participants: &Participants) -> Self {
         let name = postcard::to_stdvec(&(operation, participants)).expect("names can be encoded");
         let digest = Sha256::digest(name);
@@ -39,11 +39,11 @@ impl FenceName {
 
 /// A message between the nodes of a fence. Blocks of data travel beside it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Step {
+pub enum FenceMessage {
     /// Up the tree: all ranks of my subtree are in.
     Arrive(Summary),
     /// Down the tree: all ranks are in. The number is the fence's serial, which is unique in the job.
-    Release(Outcome, u64),
+    Release(Delivery, u64),
     /// One round of the exchange.
     Exchange(u32),
     /// Up the tree: a rank's timeout has passed, so take my arrival back unless it is too late.
@@ -65,7 +65,7 @@ pub struct Summary {
 
 /// The root's decision about the data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Outcome {
+pub enum Delivery {
     /// It travels with the release.
     Attached,
     /// An exchange follows.

@@ -25,8 +25,8 @@ use std::collections::{BTreeSet, VecDeque};
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
 
-pub use self::message::{FenceId, FenceName, Step, Waiting};
-pub use self::plan::Plan;
+pub use self::message::{FenceId, FenceMessage, FenceName, Waiting};
+pub use self::plan::FencePlan;
 use self::policy::Policy;
 pub use self::policy::TREE_BYTES;
 use self::rescues::Rescues;
@@ -49,7 +49,7 @@ const ACTIVE_BYTES: usize = 3 << 10;
 #[derive(Debug)]
 pub enum Output {
     /// A message for another node.
-    Send(NodeId, FenceName, Step, Chunks),
+    Send(NodeId, FenceName, FenceMessage, Chunks),
     /// A link that is about to be needed.
     Open(NodeId),
     /// The end of a rank's wait.
@@ -121,7 +121,7 @@ impl Fences {
         &mut self,
         from: NodeId,
         name: FenceName,
-        step: Step,
+        message: FenceMessage,
         data: Bytes,
         table: &mut KeyTable,
         now: Time,
@@ -130,7 +130,7 @@ impl Fences {
             return Ok(());
         }
         self.with_series(name.id, table, |series, context| {
-            series.handle_message(from, name.generation, step, data, context, now)
+            series.handle_message(from, name.generation, message, data, context, now)
         })
     }
 

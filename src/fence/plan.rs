@@ -9,13 +9,13 @@ const RADIX: u64 = 16;
 
 /// The nodes of a fence in ascending order, and our position among them.
 #[derive(Clone, Debug)]
-pub struct Plan {
+pub struct FencePlan {
     nodes: Vec<Range<u32>>,
     position: u64,
     count: u64,
 }
 
-impl Plan {
+impl FencePlan {
     /// `None` if we are not among the nodes.
     pub fn new(nodes: Vec<Range<u32>>, us: NodeId) -> Option<Self> {
         let mut position = None;
@@ -78,7 +78,7 @@ mod tests {
     #[test]
     fn parents_and_children_agree_across_gaps() {
         let nodes = vec![3..40, 100..400];
-        let plan = |node| Plan::new(nodes.clone(), node).unwrap();
+        let plan = |node| FencePlan::new(nodes.clone(), node).unwrap();
         let mut reached = 1;
         for node in nodes.iter().cloned().flatten().map(NodeId) {
             assert!(
@@ -89,6 +89,6 @@ mod tests {
             reached += plan(node).children().count();
         }
         assert_eq!((reached, plan(NodeId(3)).parent()), (337, None));
-        assert!(Plan::new(nodes, NodeId(50)).is_none());
+        assert!(FencePlan::new(nodes, NodeId(50)).is_none());
     }
 }

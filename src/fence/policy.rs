@@ -1,6 +1,6 @@
 //! How a fence's data travels, given how much there is and who wants it.
 
-use super::message::{Outcome, Summary};
+use super::message::{Delivery, Summary};
 use crate::client::call::Collect;
 
 /// Up to this many bytes in all travel on the tree. `cargo bench --bench scale` shows the crossover.
@@ -56,14 +56,14 @@ impl Policy {
     }
 
     /// The root's decision, from the summary of the whole tree.
-    pub fn decide(&self, summary: Summary) -> Outcome {
+    pub fn decide(&self, summary: Summary) -> Delivery {
         if summary.attached {
-            return Outcome::Attached;
+            return Delivery::Attached;
         }
         match summary.collect {
-            Collect::Always => Outcome::Exchange,
-            Collect::Yes if summary.bytes <= self.budget => Outcome::Exchange,
-            Collect::Yes | Collect::No => Outcome::Left,
+            Collect::Always => Delivery::Exchange,
+            Collect::Yes if summary.bytes <= self.budget => Delivery::Exchange,
+            Collect::Yes | Collect::No => Delivery::Left,
         }
     }
 }
@@ -75,17 +75,17 @@ mod tests {
     #[test]
     fn the_size_of_the_data_and_who_wants_it_choose_its_path() {
         let policy = Policy::new(100, 1000);
-        for (bytes, collect, is_first, outcome) in [
-            (3, Collect::No, false, Outcome::Attached),
-            (4, Collect::No, false, Outcome::Left),
-            (100, Collect::Yes, false, Outcome::Attached),
-            (101, Collect::Yes, false, Outcome::Exchange),
-            (200, Collect::Yes, true, Outcome::Attached),
-            (1001, Collect::Yes, false, Outcome::Left),
-            (1001, Collect::Always, false, Outcome::Exchange),
+        for (bytes, collect, is_first, delivery) in [
+            (3, Collect::No, false, Delivery::Attached),
+            (4, Collect::No, false, Delivery::Left),
+            (100, Collect::Yes, false, Delivery::Attached),
+            (101, Collect::Yes, false, Delivery::Exchange),
+            (200, Collect::Yes, true, Delivery::Attached),
+            (1001, Collect::Yes, false, Delivery::Left),
+            (1001, Collect::Always, false, Delivery::Exchange),
         ] {
             let summary = policy.summarize(bytes, collect, &[], 32, is_first);
-            assert_eq!(policy.decide(summary), outcome, "{bytes} {collect:?}");
+            assert_eq!(policy.decide(summary), delivery, "{bytes} {collect:?}");
         }
     }
 }

@@ -18,7 +18,7 @@ use super::Output;
 use super::exchange::Exchange;
 use super::inbox::Inbox;
 use super::members::Members;
-use super::message::{FenceId, FenceName, Outcome, Step};
+use super::message::{Delivery, FenceId, FenceMessage, FenceName};
 use super::policy::Policy;
 use crate::client::call::{Answer, Fence, Reply, RequestId};
 use crate::error::{ErrorKind, Result};
@@ -79,8 +79,9 @@ pub struct Series {
 }
 
 impl Context<'_> {
-    fn send(&mut self, to: NodeId, name: FenceName, step: Step, data: Chunks) {
-        self.outputs.push_back(Output::Send(to, name, step, data));
+    fn send(&mut self, to: NodeId, name: FenceName, message: FenceMessage, data: Chunks) {
+        self.outputs
+            .push_back(Output::Send(to, name, message, data));
     }
 
     /// A number that no other fence of the job has.
@@ -143,29 +144,29 @@ impl Series {
         &mut self,
         from: NodeId,
         generation: u64,
-        step: Step,
+        message: FenceMessage,
         data: Bytes,
         context: &mut Context<'_>,
         now: Time,
     ) -> Result<()> {
         let awaits_parent =
             generation == self.history.generation && matches!(self.phase, Phase::Arrived { .. });
-        match step {
-            Step::Arrive(summary) => {
+        match message {
+            FenceMessage::Arrive(summary) => {
                 self.inbox
                     .add_arrival(generation, from, summary, data, context.table)?
             }
-            Step::Exchange(round) => {
+            FenceMessage::Exchange(round) => {
                 self.inbox
                     .add_round(generation, round, data, context.table)?
             }
-            Step::Withdraw => self.handle_withdraw(from, generation, context),
-            Step::Release(outcome, serial) if awaits_parent => {
-                self.release(outcome, serial, vec![data], context)?
+            FenceMessage::Withdraw => self.handle_withdraw(from, generation, context),
+            FenceMessage::Release(delivery, serial) if awaits_parent => {
+                self.release(delivery, serial, vec![data], context)?
             }
-            Step::Withdrawn if awaits_parent => self.handle_withdrawn(context, now),
+            FenceMessage::Withdrawn if awaits_parent => self.handle_withdrawn(context, now),
             // The hub has ended that fence meanwhile.
-            Step::Release(..) | Step::Withdrawn => {}
+            FenceMessage::Release(..) | FenceMessage::Withdrawn => {}
         }
         Ok(())
     }
@@ -258,7 +259,7 @@ impl Series {
         }
 
         if let Some(parent) = plan.parent() {
-            context.send(parent, name, Step::Arrive(summary), data);
+            context.send(parent, name, FenceMessage::Arrive(summary), data);
             self.phase = Phase::Arrived {
                 is_withdrawing: false,
             };
@@ -272,7 +273,7 @@ impl Series {
     /// Passes the root's decision to our children, and acts on it.
     fn release(
         &mut self,
-        outcome: Outcome,
+        delivery: Delivery,
         serial: u64,
         data: Chunks,
         context: &mut Context<'_>,
@@ -283,12 +284,17 @@ impl Series {
         };
         let plan = members.plan();
         for child in plan.children() {
-            context.send(child, name, Step::Release(outcome, serial), data.clone());
+            context.send(
+                child,
+                name,
+                FenceMessage::Release(delivery, serial),
+                data.clone(),
+            );
         }
-        match outcome {
-            Outcome::Attached => self.finish(Some(data), Ok(Answer::Fenced(serial)), context),
-            Outcome::Left => self.finish(None, Ok(Answer::Fenced(serial)), context),
-            Outcome::Exchange => {
+        match delivery {
+            Delivery::Attached => self.finish(Some(data), Ok(Answer::Fenced(serial)), context),
+            Delivery::Left => self.finish(None, Ok(Answer::Fenced(serial)), context),
+            Delivery::Exchange => {
                 for (partner, _) in (0..).map_while(|round| plan.exchange(round)) {
                     context.outputs.push_back(Output::Open(partner));
                 }
@@ -311,7 +317,12 @@ impl Series {
             return Ok(());
         };
         if let Some((partner, data)) = exchange.outgoing(members.plan())? {
-            context.send(partner, name, Step::Exchange(exchange.round()), data);
+            context.send(
+                partner,
+                name,
+                FenceMessage::Exchange(exchange.round()),
+                data,
+            );
             return Ok(());
         }
         let data = exchange.take_received();
@@ -373,7 +384,7 @@ impl Series {
             && let Some(parent) = members.plan().parent()
         {
             *is_withdrawing = true;
-            context.send(parent, self.name(), Step::Withdraw, Vec::new());
+            context.send(parent, self.name(), FenceMessage::Withdraw, Vec::new());
         }
     }
 
@@ -385,7 +396,7 @@ impl Series {
                 id: self.id,
                 generation,
             };
-            context.send(child, name, Step::Withdrawn, Vec::new());
+            context.send(child, name, FenceMessage::Withdrawn, Vec::new());
         } else if self.inbox.arrival(generation, child).is_some()
             && !self.withdrawing.contains(&child)
         {

@@ -71,10 +71,10 @@ impl Cluster {
             .find_map(|(fences, _)| Some((fences.us, fences.poll_output()?)))
         {
             match output {
-                Output::Send(to, name, step, data) => {
+                Output::Send(to, name, message, data) => {
                     let (fences, table) = &mut self.nodes[to.0 as usize];
                     fences
-                        .handle_message(from, name, step, data.concat().into(), table, self.now)
+                        .handle_message(from, name, message, data.concat().into(), table, self.now)
                         .unwrap();
                 }
                 Output::Answer(request, reply) => {
@@ -243,7 +243,7 @@ fn series_calls_and_early_messages_count_against_the_limit() {
         fences.handle_message(
             NodeId(1),
             name,
-            Step::Exchange(0),
+            FenceMessage::Exchange(0),
             Bytes::new(),
             &mut table,
             Time::ZERO,

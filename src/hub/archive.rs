@@ -18,7 +18,7 @@ pub struct Archive {
     table: KeyTable,
     /// Nodes whose keys did not fit. Most jobs never ask for them, and so go on.
     dropped: BTreeMap<NodeId, Error>,
-    /// Fetches from any rank that found nothing here, with their askers.
+    /// Fetches that name no rank and found nothing here, with their askers.
     searches: VecDeque<(NodeId, Fetch)>,
 }
 
@@ -51,10 +51,10 @@ impl Archive {
         Ok(block.unwrap_or_default())
     }
 
-    /// The rank that has the key of a fetch from any rank. If there is none, the search is kept for
-    /// [`Self::repeat_searches`].
+    /// The rank that has the key of a fetch that names no rank. If there is none, the search is
+    /// kept for [`Self::repeat_searches`].
     pub fn search(&mut self, asker: NodeId, fetch: &Fetch) -> Option<Process> {
-        let (Source::Any(namespace), Some(key)) = (fetch.from, &fetch.key) else {
+        let (Source::Any(namespace), Some(key)) = (fetch.source, &fetch.key) else {
             return None;
         };
         // A table that is too full to open has nothing to offer.
@@ -115,7 +115,7 @@ mod tests {
         let mut archive = Archive::new(1 << 20);
         let fetch = Fetch {
             id: 1,
-            from: Source::Any(NamespaceId(0)),
+            source: Source::Any(NamespaceId(0)),
             key: Some("key".into()),
             have: 0,
             wait: Wait::Forever,

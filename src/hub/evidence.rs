@@ -2,7 +2,7 @@
 
 use super::spawns::Spawns;
 use super::terminations::Terminations;
-use super::waits::{Wait, WaitId, Waits};
+use super::waits::{SlowWait, SlowWaits, WaitId};
 use crate::job::participants::Participants;
 use crate::job::world::World;
 use crate::job::{Exit, NamespaceId, Process};
@@ -14,7 +14,7 @@ pub struct Evidence<'a> {
     pub settings: &'a Settings,
     pub world: &'a World,
     pub terminations: &'a Terminations,
-    pub waits: &'a Waits,
+    pub waits: &'a SlowWaits,
     pub spawns: &'a Spawns,
 }
 
@@ -98,12 +98,12 @@ impl Evidence<'_> {
         format!("{} {how} {when}", self.world.describe(rank))
     }
 
-    /// The same with its exit status, if that is an error and is not named already.
+    /// Says how a rank ended, and adds its exit status if that is an error and is not named already.
     pub fn describe_with_status(&self, rank: Process, termination: Termination) -> String {
         self.describe(rank, termination) + &status_note(termination)
     }
 
-    fn lacks(&self, id: WaitId, wait: &Wait, rank: Process) -> bool {
+    fn lacks(&self, id: WaitId, wait: &SlowWait, rank: Process) -> bool {
         if !wait.awaited.contains(rank) {
             return false;
         }

@@ -6,7 +6,7 @@
 
 use super::Hub;
 use super::evidence::Evidence;
-use super::stall::Finding;
+use super::stall::StallAction;
 use super::verdicts::Ruling;
 use super::waits::WaitId;
 use crate::error::{Result, invalid};
@@ -105,10 +105,10 @@ impl Hub {
         self.outages.begin(node, now);
         if outage.is_refused && self.directory.is_open(node) {
             let text = format!(
-                "node {} refuses the launcher's calls; the job ends if a rank waits for it",
+                "node {} refuses the launcher's connections; the job ends if a rank waits for it",
                 self.world.host(node)
             );
-            self.console.warn("outage", &text);
+            self.events.warn("outage", &text);
         }
     }
 
@@ -140,7 +140,7 @@ impl Hub {
     pub(super) fn give_verdicts(&mut self, now: Time) {
         while let Some(ruling) = self.verdicts.poll_ruling(&evidence!(self), now) {
             match ruling {
-                Ruling::Notice(text) => self.console.warn("wrapper", &text),
+                Ruling::Notice(text) => self.events.warn("wrapper", &text),
                 Ruling::EndJob { status, message } => self.end(status, &message),
                 Ruling::EndSpawn {
                     namespace,
@@ -149,7 +149,7 @@ impl Hub {
                 } => {
                     let message =
                         format!("{message}; that spawn had disconnected, so only it ends");
-                    self.console.message(&message);
+                    self.events.message(&message);
                     self.dismiss_spawn(namespace, status, message);
                 }
             }
@@ -159,8 +159,8 @@ impl Hub {
     pub(super) fn report_stalls(&mut self, now: Time) {
         while let Some(finding) = self.stall.poll(&evidence!(self), &self.directory, now) {
             match finding {
-                Finding::Survey(nodes) => self.directory.broadcast(nodes, &ToNode::Survey),
-                Finding::Message(text) => self.console.message(&text),
+                StallAction::Survey(nodes) => self.directory.broadcast(nodes, &ToNode::Survey),
+                StallAction::Message(text) => self.events.message(&text),
             }
         }
     }
@@ -220,7 +220,7 @@ impl Hub {
             && !self.spawns.is_dismissed(namespace.id)
         {
             let death = self.evidence().describe(process, termination);
-            self.console
+            self.events
                 .warn("death", &format!("{death}; the job continues"));
             let (nodes, name) = (self.directory.nodes(), namespace.name.clone());
             self.directory

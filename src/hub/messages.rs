@@ -74,7 +74,7 @@ impl Hub {
                 self.handle_question(caller, &namespace, question, now);
             }
             ToHub::Notify(notification) => self.handle_notify(notification)?,
-            ToHub::Print(print) => self.console.print(print),
+            ToHub::Print(print) => self.events.print(print),
             ToHub::Abort(rank, abort) => self.handle_abort(namespace.process(rank), abort, now),
             ToHub::Warn { topic, text } => self.handle_warning(node, &topic, &text, now),
             ToHub::Fallback(peer, _, _) if self.links.seems_gone(peer) => {}
@@ -173,7 +173,7 @@ impl Hub {
 
     /// Answers from what finished nodes left, or passes a search for any rank's key to the others.
     fn handle_fetch(&mut self, asker: NodeId, fetch: Fetch) -> Result<()> {
-        let namespace = match fetch.from {
+        let namespace = match fetch.source {
             Source::Process(owner) => return self.answer_fetch(asker, &fetch, owner),
             Source::Any(namespace) => namespace,
         };
@@ -201,7 +201,7 @@ impl Hub {
             Err(error) => {
                 let who = self.world.describe(owner);
                 let text = format!("the keys of {who} were not kept after it finished: {error}");
-                self.console.warn("archive", &text);
+                self.events.warn("archive", &text);
                 Vec::new()
             }
         };
@@ -260,7 +260,7 @@ impl Hub {
     }
 
     fn handle_warning(&mut self, node: NodeId, topic: &str, text: &str, now: Time) {
-        self.console.warn(topic, text);
+        self.events.warn(topic, text);
         if self.is_observing() {
             self.report.record_warning(node, text, now);
         }

@@ -12,8 +12,8 @@ mod messages;
 mod spawning;
 
 mod archive;
-mod console;
 mod directory;
+mod events;
 mod evidence;
 mod names;
 mod outages;
@@ -30,8 +30,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use self::archive::Archive;
-use self::console::Console;
 use self::directory::Directory;
+use self::events::EventQueue;
 use self::names::Names;
 use self::outages::Outages;
 use self::report::Report;
@@ -40,7 +40,7 @@ use self::spawns::Spawns;
 use self::stall::Stall;
 use self::terminations::Terminations;
 use self::verdicts::Verdicts;
-use self::waits::Waits;
+use self::waits::SlowWaits;
 use crate::client::call::{Reply, RequestId, Spawn};
 use crate::error::Result;
 use crate::job::layout::Layout;
@@ -108,7 +108,7 @@ pub enum HubEvent {
     /// The ranks of one spawn are being killed by their nodes, and the job goes on: they could not all
     /// start, or one failed after it had disconnected. A [`Self::Message`] has said why.
     SpawnEnded {
-        /// That of its [`Self::Spawn`].
+        /// The id that came with its [`Self::Spawn`].
         id: u64,
         /// Counts towards the job's status in place of those ranks' own. 0 if the parent was given an error.
         status: i32,
@@ -136,13 +136,13 @@ pub struct Hub {
     /// Why the job must end as soon as a rank joins.
     deferred_failure: Option<String>,
     world: World,
-    console: Console,
+    events: EventQueue,
     directory: Directory,
     archive: Archive,
     names: Names,
     spawns: Spawns,
     terminations: Terminations,
-    waits: Waits,
+    waits: SlowWaits,
     rescues: Rescues,
     verdicts: Verdicts,
     outages: Outages,
@@ -159,13 +159,13 @@ impl Hub {
             relies_on_scheduler: false,
             deferred_failure: None,
             world: World::default(),
-            console: Console::default(),
+            events: EventQueue::default(),
             directory: Directory::default(),
             archive: Archive::new(settings.memory_limit),
             names: Names::new(settings.memory_limit),
             spawns: Spawns::default(),
             terminations: Terminations::default(),
-            waits: Waits::default(),
+            waits: SlowWaits::default(),
             rescues: Rescues::default(),
             verdicts: Verdicts::default(),
             outages: Outages::default(),
@@ -214,7 +214,7 @@ impl Hub {
     /// Ends the job, unless it has ended.
     pub fn end(&mut self, status: i32, message: &str) {
         let message = one_line(message);
-        if self.console.end(status, &message) {
+        if self.events.end(status, &message) {
             let nodes = self.directory.nodes();
             self.directory
                 .broadcast(nodes, &ToNode::End(status, message));
@@ -232,21 +232,21 @@ impl Hub {
 
     /// Stops waiting for the nodes that are left.
     pub fn finish(&mut self) {
-        if self.console.is_finished() {
+        if self.events.is_finished() {
             return;
         }
         if self.settings.report {
-            self.console.push(HubEvent::Output {
+            self.events.push(HubEvent::Output {
                 to_stdout: false,
                 text: self.report.summary(&self.world).into(),
             });
         }
-        self.console.finish();
+        self.events.finish();
     }
 
     /// Whether [`HubEvent::Finished`] has come.
     pub fn is_finished(&self) -> bool {
-        self.console.is_finished()
+        self.events.is_finished()
     }
 
     /// Whether every node has left, and no more will come.
@@ -298,12 +298,12 @@ impl Hub {
 
     /// The next piece of news for the launcher.
     pub fn poll_event(&mut self) -> Option<HubEvent> {
-        self.console.poll_event()
+        self.events.poll_event()
     }
 
     /// Whether there is any.
     pub fn has_output(&self) -> bool {
-        self.console.has_events()
+        self.events.has_events()
     }
 
     /// Lets the nodes of a namespace register.

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::waits::Waits;
+use super::waits::SlowWaits;
 use crate::job::NodeId;
 use crate::link::Outage;
 use crate::settings::{OnFailure, Settings};
@@ -36,7 +36,7 @@ impl Outages {
     pub fn review<'a>(
         &mut self,
         outage: impl Fn(NodeId) -> Option<&'a Outage>,
-        waits: &Waits,
+        waits: &SlowWaits,
         settings: &Settings,
         now: Time,
     ) -> Vec<(NodeId, bool)> {
@@ -84,9 +84,9 @@ mod tests {
             is_refused: false,
             attempts: String::new(),
         };
-        let (mut outages, mut waits) = (Outages::default(), Waits::default());
+        let (mut outages, mut waits) = (Outages::default(), SlowWaits::default());
         outages.begin(NodeId(1), seconds(0));
-        let mut review = |waits: &Waits, time| {
+        let mut review = |waits: &SlowWaits, time| {
             let settings = Settings::default();
             outages.review(|_| Some(&silence), waits, &settings, seconds(time))
         };

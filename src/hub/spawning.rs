@@ -32,7 +32,7 @@ impl Hub {
 
     pub(super) fn handle_spawn(&mut self, caller: Caller, request: Spawn) {
         match self.spawns.request(caller, &request) {
-            Ok(id) => self.console.push(HubEvent::Spawn { id, request }),
+            Ok(id) => self.events.push(HubEvent::Spawn { id, request }),
             Err(error) => {
                 self.refuse_spawn(caller, &error.message);
             }
@@ -68,14 +68,14 @@ impl Hub {
                 self.depart(node);
             }
         }
-        self.console.push(HubEvent::SpawnEnded { id, status });
+        self.events.push(HubEvent::SpawnEnded { id, status });
     }
 
     /// Returns the line that the user is shown.
     fn refuse_spawn(&mut self, caller: Caller, reason: &str) -> String {
         let parent = self.world.describe(caller.process);
         let message = one_line(&format!("{parent} could not spawn: {reason}"));
-        self.console.message(&message);
+        self.events.message(&message);
         self.answer(caller, Err(ErrorKind::System.because(&message)));
         message
     }

@@ -15,7 +15,7 @@ use crate::message::{Readiness, Stage, Termination};
 
 /// A spawn that the launcher has yet to place.
 #[derive(Debug)]
-struct Request {
+struct UnplacedSpawn {
     caller: Caller,
     sizes: Vec<u32>,
     preset: Vec<(Bytes, Bytes)>,
@@ -33,7 +33,7 @@ struct Starting {
 #[derive(Debug, Default)]
 pub struct Spawns {
     last_id: u64,
-    requests: BTreeMap<u64, Request>,
+    requests: BTreeMap<u64, UnplacedSpawn>,
     starting: BTreeMap<NamespaceId, Starting>,
     /// The launcher's name for each spawn that was placed and has not been dismissed.
     ids: BTreeMap<NamespaceId, u64>,
@@ -71,7 +71,7 @@ impl Spawns {
         } else {
             Readiness::Running
         };
-        let request = Request {
+        let request = UnplacedSpawn {
             caller,
             sizes,
             preset: spawn.preset.clone(),

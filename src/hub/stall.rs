@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::directory::Directory;
 use super::evidence::Evidence;
-use super::waits::{Wait, WaitId, Waits};
+use super::waits::{SlowWait, SlowWaits, WaitId};
 use crate::job::participants::Participants;
 use crate::job::{NodeId, Process};
 use crate::message::Stage;
@@ -20,7 +20,7 @@ const SURVEY: Duration = Duration::from_millis(500);
 const MOST_LISTED: usize = 16;
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Finding {
+pub enum StallAction {
     /// These nodes are to be asked which of their ranks have joined.
     Survey(Vec<NodeId>),
     Message(String),
@@ -41,14 +41,14 @@ impl Kind {
         }
     }
 
-    fn due(self, wait: &Wait, settings: &Settings) -> Time {
+    fn due(self, wait: &SlowWait, settings: &Settings) -> Time {
         // A wait is that old already when the hub learns of it.
         wait.since + self.patience(settings).saturating_sub(SLOW)
     }
 }
 
 #[derive(Debug)]
-struct Survey {
+struct JoinCensus {
     id: WaitId,
     kind: Kind,
     until: Time,
@@ -60,12 +60,12 @@ pub struct Stall {
     timers: Timers<(WaitId, Kind)>,
     /// What has a timer, since every node of a wait reports it.
     watched: BTreeSet<(WaitId, Kind)>,
-    survey: Option<Survey>,
+    survey: Option<JoinCensus>,
     reported: BTreeSet<Kind>,
 }
 
 impl Stall {
-    pub fn watch(&mut self, id: WaitId, waits: &Waits, settings: &Settings) {
+    pub fn watch(&mut self, id: WaitId, waits: &SlowWaits, settings: &Settings) {
         let Some(wait) = waits.get(id) else {
             return;
         };
@@ -98,14 +98,14 @@ impl Stall {
         evidence: &Evidence<'_>,
         directory: &Directory,
         now: Time,
-    ) -> Option<Finding> {
+    ) -> Option<StallAction> {
         if let Some(survey) = self.survey.take_if(|survey| survey.until <= now)
             && let Some(message) = survey.describe(evidence, directory)
         {
             self.reported.insert(survey.kind);
             // One wait gets one message, however long it lasts.
             self.watched.remove(&(survey.id, Kind::Later));
-            return Some(Finding::Message(message));
+            return Some(StallAction::Message(message));
         }
         while self.survey.is_none() {
             let (id, kind) = self.timers.due(now)?;
@@ -118,25 +118,25 @@ impl Stall {
                 self.set_timer(id, kind, wait, evidence.settings);
                 continue;
             }
-            self.survey = Some(Survey {
+            self.survey = Some(JoinCensus {
                 id,
                 kind,
                 until: now + SURVEY,
                 joined: BTreeMap::new(),
             });
-            return Some(Finding::Survey(wait.nodes.clone()));
+            return Some(StallAction::Survey(wait.nodes.clone()));
         }
         None
     }
 
-    fn set_timer(&mut self, id: WaitId, kind: Kind, wait: &Wait, settings: &Settings) {
+    fn set_timer(&mut self, id: WaitId, kind: Kind, wait: &SlowWait, settings: &Settings) {
         if !self.reported.contains(&kind) && self.watched.insert((id, kind)) {
             self.timers.set(kind.due(wait, settings), (id, kind));
         }
     }
 }
 
-impl Survey {
+impl JoinCensus {
     /// `None` if the wait is over, or turns out to be no part of start-up when only that is due.
     fn describe(&self, evidence: &Evidence<'_>, directory: &Directory) -> Option<String> {
         let wait = evidence.waits.get(self.id)?;
@@ -223,7 +223,7 @@ mod tests {
 
     /// The messages and their times in seconds, if rank 0 waits for ever for rank 1, which has joined.
     fn messages(is_start_up: bool) -> Vec<(u64, String)> {
-        let (id, mut waits) = (WaitId::Fence(FenceName::FIRST), Waits::default());
+        let (id, mut waits) = (WaitId::Fence(FenceName::FIRST), SlowWaits::default());
         let both = Participants::of([process(0), process(1)]);
         waits.begin(id, both.clone(), vec![NodeId(0), NodeId(1)], SLOW);
         waits.enter(id, NodeId(0), Participants::of([process(0)]));
@@ -241,8 +241,8 @@ mod tests {
         stall.watch(id, &waits, evidence.settings);
         while let Some(now) = stall.poll_timeout() {
             match stall.poll(&evidence, &Directory::default(), now) {
-                Some(Finding::Survey(_)) => stall.handle_survey(NodeId(1), both.clone()),
-                Some(Finding::Message(text)) => messages.push((now.as_secs(), text)),
+                Some(StallAction::Survey(_)) => stall.handle_survey(NodeId(1), both.clone()),
+                Some(StallAction::Message(text)) => messages.push((now.as_secs(), text)),
                 None => {}
             }
         }

@@ -206,7 +206,7 @@ mod tests {
     use super::*;
     use crate::hub::spawns::Spawns;
     use crate::hub::terminations::Terminations;
-    use crate::hub::waits::Waits;
+    use crate::hub::waits::SlowWaits;
     use crate::job::world::World;
     use crate::message::{Stage, Termination};
     use crate::settings::Settings;
@@ -253,7 +253,7 @@ mod tests {
                 settings: &Settings::default(),
                 world: &self.world,
                 terminations: &self.terminations,
-                waits: &Waits::default(),
+                waits: &SlowWaits::default(),
                 spawns: &Spawns::default(),
             };
             self.verdicts.poll_ruling(&evidence, seconds(time))

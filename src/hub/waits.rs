@@ -15,7 +15,7 @@ pub enum WaitId {
 }
 
 #[derive(Debug)]
-pub struct Wait {
+pub struct SlowWait {
     /// The ranks that it needs.
     pub awaited: Participants,
     /// Their nodes, ascending.
@@ -28,7 +28,7 @@ pub struct Wait {
     pub since: Time,
 }
 
-impl Wait {
+impl SlowWait {
     /// The ranks that wait.
     pub fn waiting(&self) -> Participants {
         let ranges = self.entered.values().flat_map(Participants::ranges);
@@ -37,22 +37,22 @@ impl Wait {
 }
 
 #[derive(Debug, Default)]
-pub struct Waits {
-    all: BTreeMap<WaitId, Wait>,
+pub struct SlowWaits {
+    all: BTreeMap<WaitId, SlowWait>,
     by_node: BTreeMap<NodeId, BTreeSet<WaitId>>,
 }
 
-impl Waits {
-    pub fn get(&self, id: WaitId) -> Option<&Wait> {
+impl SlowWaits {
+    pub fn get(&self, id: WaitId) -> Option<&SlowWait> {
         self.all.get(&id)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (WaitId, &Wait)> {
+    pub fn iter(&self) -> impl Iterator<Item = (WaitId, &SlowWait)> {
         self.all.iter().map(|(id, wait)| (*id, wait))
     }
 
     pub fn begin(&mut self, id: WaitId, awaited: Participants, nodes: Vec<NodeId>, now: Time) {
-        let wait = Wait {
+        let wait = SlowWait {
             awaited,
             nodes,
             entered: BTreeMap::new(),
@@ -105,7 +105,7 @@ mod tests {
 
     #[test]
     fn a_wait_lasts_until_its_last_node_resumes_or_leaves() {
-        let (mut waits, id) = (Waits::default(), WaitId::Get(process(2)));
+        let (mut waits, id) = (SlowWaits::default(), WaitId::Get(process(2)));
         let only = |rank| Participants::of([process(rank)]);
         waits.begin(id, only(2), vec![NodeId(2)], Time::ZERO);
         waits.enter(id, NodeId(0), only(0));

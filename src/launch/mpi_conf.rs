@@ -19,7 +19,7 @@ const STOCK_KEYS: [(&str, &str); 5] = [
     ("PMIxNetDevicesUCX", "ucx_net_devices"),
     (DIRECT_UCX_KEY, "allow_ucx"),
 ];
-/// The same for its variables.
+/// The stock plugin's variables that mean the same as one of our settings.
 const STOCK_VARIABLES: [(&str, &str); 2] = [
     ("SLURM_PMIX_TIMEOUT", "timeout"),
     ("SLURM_PMIX_TMPDIR", "tmpdir"),

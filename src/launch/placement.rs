@@ -16,6 +16,8 @@ const WITHIN_NODE: [&str; 11] = [
     "", "slot", "hwthread", "core", "l1cache", "l2cache", "l3cache", "numa", "socket", "package",
     "board",
 ];
+/// Those objects of `--map-by` between which Open MPI alternates a node's ranks.
+const SPREADING: [&str; 5] = ["l2cache", "l3cache", "numa", "socket", "package"];
 /// Modifiers of `--map-by` that move no rank to another node.
 const HARMLESS_MODIFIERS: [&str; 9] = [
     "",
@@ -44,7 +46,23 @@ pub enum Mapping {
 impl FromStr for Mapping {
     type Err = Error;
 
-    /// Reads the words of mpirun's `--map-by`.
+    fn from_str(text: &str) -> Result<Self> {
+        Ok(text.parse::<MapBy>()?.mapping)
+    }
+}
+
+/// What mpirun's `--map-by` asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MapBy {
+    /// How ranks are dealt to hosts.
+    pub mapping: Mapping,
+    /// The part of a node, such as `socket`, over which Open MPI would spread that node's ranks.
+    pub spreads_over: Option<&'static str>,
+}
+
+impl FromStr for MapBy {
+    type Err = Error;
+
     fn from_str(text: &str) -> Result<Self> {
         let refusal = |reason: &str| {
             let text = one_line(text);
@@ -54,12 +72,12 @@ impl FromStr for Mapping {
         let lowercase = text.to_ascii_lowercase();
         let words: Vec<_> = lowercase.split([':', ',']).map(str::trim).collect();
         let (mapping, modifiers) = match &words[..] {
-            ["node", modifiers @ ..] => (Self::Node, modifiers),
+            ["node", modifiers @ ..] => (Mapping::Node, modifiers),
             ["ppr", count, "node", modifiers @ ..] => {
                 let count: NonZeroU32 = count.parse().map_err(|_| unknown())?;
-                (Self::PerNode(count.get()), modifiers)
+                (Mapping::PerNode(count.get()), modifiers)
             }
-            [object, modifiers @ ..] if WITHIN_NODE.contains(object) => (Self::Slot, modifiers),
+            [object, modifiers @ ..] if WITHIN_NODE.contains(object) => (Mapping::Slot, modifiers),
             _ => return Err(unknown()),
         };
         for modifier in modifiers {
@@ -69,7 +87,11 @@ impl FromStr for Mapping {
                 )));
             }
         }
-        Ok(mapping)
+        let spreads_over = SPREADING.into_iter().find(|object| *object == words[0]);
+        Ok(Self {
+            mapping,
+            spreads_over,
+        })
     }
 }
 
@@ -185,7 +207,7 @@ impl Placement {
 }
 
 /// A host, with all its mentions added up.
-struct Candidate<'a> {
+struct HostTally<'a> {
     name: &'a str,
     slots: u32,
     max_slots: u32,
@@ -203,7 +225,7 @@ struct Block<'a> {
 
 /// Deals the ranks of one program.
 struct Dealer<'a> {
-    hosts: Vec<Candidate<'a>>,
+    hosts: Vec<HostTally<'a>>,
     /// For each mention, its place in `hosts`, and that host's slots up to and including the mention.
     mentions: Vec<(usize, u32)>,
     blocks: Vec<Block<'a>>,
@@ -218,7 +240,7 @@ impl<'a> Dealer<'a> {
         for mention in listed.iter().filter(|mention| mention.slots != Some(0)) {
             let index = *index_of.entry(&mention.name).or_insert(hosts.len());
             if index == hosts.len() {
-                hosts.push(Candidate {
+                hosts.push(HostTally {
                     name: &mention.name,
                     slots: 0,
                     max_slots: 0,
@@ -244,12 +266,12 @@ impl<'a> Dealer<'a> {
     }
 
     fn free_slots(&self) -> usize {
-        let free = |host: &Candidate| host.slots.saturating_sub(host.held) as usize;
+        let free = |host: &HostTally| host.slots.saturating_sub(host.held) as usize;
         self.hosts.iter().map(free).sum()
     }
 
     fn capacity(&self) -> usize {
-        let free = |host: &Candidate| host.max_slots.saturating_sub(host.held) as usize;
+        let free = |host: &HostTally| host.max_slots.saturating_sub(host.held) as usize;
         self.hosts.iter().map(free).sum()
     }
 
@@ -280,7 +302,7 @@ impl<'a> Dealer<'a> {
     }
 
     /// Fills each host in turn up to its `target`, again and again, until none takes more.
-    fn go_round(&mut self, target: impl Fn(&Candidate) -> u32) {
+    fn go_round(&mut self, target: impl Fn(&HostTally) -> u32) {
         let mut open: Vec<_> = (0..self.hosts.len()).collect();
         while !open.is_empty() {
             for index in std::mem::take(&mut open) {

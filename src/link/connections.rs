@@ -252,7 +252,7 @@ impl Connections {
         self.remove(id)
     }
 
-    /// The same, but the other end does not take it for our death.
+    /// Resets a connection, so that the other end does not take it for our death.
     pub fn reset(&mut self, id: ConnectionId) -> Option<(NodeId, Path)> {
         self.actions.push_back(Action::Reset(id));
         self.remove(id)

@@ -67,7 +67,7 @@ pub enum Action {
     Write(ConnectionId, Chunks),
     /// Closes a connection. Nothing more is reported of it.
     Close(ConnectionId),
-    /// The same, but the other end sees a reset, and so does not take us for dead.
+    /// Closes a connection so that the other end sees a reset, and so does not take us for dead.
     Reset(ConnectionId),
 }
 

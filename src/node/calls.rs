@@ -1,7 +1,7 @@
 //! A client's request, from its bytes to its reply: the session turns it into a [`Call`], the store,
 //! the fences, the hub or the node itself answers that, and the session turns the reply into bytes.
 
-use super::clients::{Outcome, Protocol};
+use super::clients::{Protocol, SessionOutput};
 use super::waits::Subject;
 use super::{Node, isolation};
 use crate::client::call::{Answer, Call, Collect, Fence, Operation, Reply, RequestId};
@@ -228,7 +228,7 @@ impl Node {
     }
 
     /// Carries out what a session asked for.
-    fn apply(&mut self, client: u64, outcome: Outcome, now: Time) {
+    fn apply(&mut self, client: u64, outcome: SessionOutput, now: Time) {
         for (tag, call) in outcome.calls {
             self.call(RequestId { client, tag }, call, now);
         }

@@ -24,7 +24,7 @@ pub enum Protocol {
 
 /// What a session wants of the node after one input. Its bytes for the client are queued already.
 #[derive(Debug, Default)]
-pub struct Outcome {
+pub struct SessionOutput {
     pub calls: Vec<(u32, Call)>,
     pub warnings: Vec<(&'static str, String)>,
     /// Why the connection must be closed.
@@ -32,7 +32,7 @@ pub struct Outcome {
 }
 
 #[derive(Debug)]
-struct Client {
+struct ClientState {
     protocol: Protocol,
     /// A direct client has none.
     session: Option<Box<dyn Session>>,
@@ -46,13 +46,13 @@ struct Client {
 
 #[derive(Debug)]
 pub struct Clients {
-    all: BTreeMap<u64, Client>,
+    all: BTreeMap<u64, ClientState>,
     /// Those that have joined and are not isolated.
     joined: BTreeSet<(Rank, Protocol, u64)>,
     /// Connections to our ports that have never joined, oldest first.
     strangers: BTreeSet<u64>,
     last_id: u64,
-    pmix: pmix::Shared,
+    pmix: pmix::EncodingCache,
     /// What all sessions hold of unfinished requests.
     held_bytes: usize,
     memory_limit: usize,
@@ -70,7 +70,7 @@ impl Clients {
             joined: BTreeSet::new(),
             strangers: BTreeSet::new(),
             last_id: FIRST_CLIENT,
-            pmix: pmix::Shared::new(settings),
+            pmix: pmix::EncodingCache::new(settings),
             held_bytes: 0,
             memory_limit: settings.memory_limit,
             effects: Vec::new(),
@@ -176,7 +176,7 @@ impl Clients {
         session.map_or_else(Vec::new, |session| session.cached_copies())
     }
 
-    pub fn handle_bytes(&mut self, id: u64, bytes: &[u8], here: &NodeInfo) -> Outcome {
+    pub fn handle_bytes(&mut self, id: u64, bytes: &[u8], here: &NodeInfo) -> SessionOutput {
         if let Some(client) = self.all.get_mut(&id) {
             client.written = 0;
         }
@@ -196,12 +196,12 @@ impl Clients {
         reply: Reply,
         here: &NodeInfo,
         keys: Option<&mut dyn CurrentKeys>,
-    ) -> Outcome {
+    ) -> SessionOutput {
         if self.protocol(request.client) == Some(Protocol::Direct) {
             if !self.abandoned.remove(&request) {
                 self.direct_replies.insert(request, reply);
             }
-            return Outcome::default();
+            return SessionOutput::default();
         }
         self.run(request.client, here, keys, |session, context| {
             session.handle_reply(request.tag, reply, context)
@@ -245,7 +245,7 @@ impl Clients {
 
     fn add(&mut self, protocol: Protocol, session: Option<Box<dyn Session>>) -> u64 {
         self.last_id += 1;
-        let client = Client {
+        let client = ClientState {
             protocol,
             session,
             rank: None,
@@ -263,8 +263,8 @@ impl Clients {
         here: &NodeInfo,
         keys: Option<&mut dyn CurrentKeys>,
         input: impl FnOnce(&mut dyn Session, &mut Context<'_>) -> Result<()>,
-    ) -> Outcome {
-        let mut outcome = Outcome::default();
+    ) -> SessionOutput {
+        let mut outcome = SessionOutput::default();
         let Some(client) = self.all.get_mut(&id) else {
             return outcome;
         };

@@ -36,7 +36,7 @@ pub enum Inquiry {
 /// Answers [`Inquiry::SecondJoin`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Newcomer {
-    /// The same process or its successor, as far as anybody can see.
+    /// The process that joined first, or its successor, as far as anybody can see.
     Rank,
     /// A worker of a Python process pool.
     PoolWorker,

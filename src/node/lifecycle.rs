@@ -11,7 +11,7 @@ use super::uplink::{Refusal, UNANSWERED_LIMIT};
 use super::{Inquiry, Newcomer, Node, NodeEvent, Phase, isolation};
 use crate::client::call::{Answer, RequestId};
 use crate::error::{Error, ErrorKind, Result, invalid};
-use crate::fence::Plan;
+use crate::fence::FencePlan;
 use crate::job::world::Namespace;
 use crate::job::{Exit, NodeId, Process, Rank};
 use crate::message::{Stage, ToHub, encode};
@@ -67,7 +67,7 @@ impl Node {
         self.end_job(error.kind.because(message), now);
     }
 
-    /// The same, but only if a rank joins.
+    /// Ends the job with this error, but only if a rank joins.
     pub fn refuse_ranks(&mut self, error: Error) {
         self.uplink.refuse(Refusal::Unfit(error));
     }
@@ -276,7 +276,7 @@ impl Node {
         self.phase = self.phase.max(Phase::Open);
         self.send_to_hub(&ToHub::Open(self.endpoints.clone()), now);
         // The first fence will need this link, and the ranks are still busy starting.
-        let plan = Plan::new(vec![self.here.namespace.nodes()], self.here.node);
+        let plan = FencePlan::new(vec![self.here.namespace.nodes()], self.here.node);
         if let Some(parent) = plan.and_then(|plan| plan.parent()) {
             self.links.open(parent, now);
         }

@@ -116,10 +116,10 @@ impl Node {
         now: Time,
     ) -> Result<()> {
         match message {
-            ToPeer::Fence(name, step) => {
+            ToPeer::Fence(name, message) => {
                 let table = self.store.table_mut();
                 self.fences
-                    .handle_message(from, name, step, payload, table, now)
+                    .handle_message(from, name, message, payload, table, now)
             }
             ToPeer::Fetch(fetch) => self.store.handle_fetch(from, fetch, now),
             ToPeer::Fetched(id) => self.store.handle_fetched(id, payload, &self.here.world),

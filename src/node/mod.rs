@@ -34,7 +34,7 @@ use self::notifications::Notifications;
 use self::ranks::Ranks;
 use self::timeline::Recorder;
 use self::uplink::Uplink;
-use self::waits::Waits;
+use self::waits::PendingCalls;
 use crate::client::call::{Cleanup, Reply, RequestId};
 use crate::client::session::{Machine, NodeInfo};
 use crate::error::{Error, Result};
@@ -57,9 +57,9 @@ pub enum NodeEvent {
     End {
         /// The job's exit status.
         status: i32,
-        /// Why.
+        /// Why the job ends.
         message: String,
-        /// If not, nobody else will print the message.
+        /// Whether the hub knows why the job ends. If it does not, the host must print the message.
         hub_knows: bool,
     },
     /// All ranks have exited, and the hub knows.
@@ -143,7 +143,7 @@ pub struct Node {
     ranks: Ranks,
     joins: Joins,
     clients: Clients,
-    waits: Waits,
+    waits: PendingCalls,
     notifications: Notifications,
     messaging: Messaging,
     cleanups: Cleanups,
@@ -171,7 +171,7 @@ impl Node {
             ranks: Ranks::default(),
             joins: Joins::new(setup.answers_inquiries),
             clients: Clients::new(&settings),
-            waits: Waits::new(settings.stall_notice),
+            waits: PendingCalls::new(settings.stall_notice),
             notifications: Notifications::default(),
             messaging: Messaging::new(id, 1, settings.memory_limit),
             cleanups: Cleanups::default(),
@@ -247,7 +247,7 @@ impl Node {
         self.send_to_hub(&ToHub::Warn { topic, text }, now);
     }
 
-    /// The same, but not before a rank has joined: a step that uses no MPI has no reason to care.
+    /// Like [`Self::warn`], but not before a rank has joined: a step that uses no MPI has no reason to care.
     pub fn warn_if_used(&mut self, topic: &'static str, text: String, now: Time) {
         if self.phase > Phase::Idle {
             self.warn(topic, text, now);
@@ -352,8 +352,8 @@ impl Node {
 
     fn handle_fence_output(&mut self, output: fence::Output, now: Time) {
         match output {
-            fence::Output::Send(node, name, step, data) => {
-                self.send_to_peer(node, &ToPeer::Fence(name, step), data, now);
+            fence::Output::Send(node, name, message, data) => {
+                self.send_to_peer(node, &ToPeer::Fence(name, message), data, now);
             }
             fence::Output::Open(node) => self.links.open(node, now),
             fence::Output::Answer(request, reply) => self.replies.push_back((request, reply)),

@@ -1,6 +1,7 @@
 //! The calls that have no reply yet, so that none of them waits for ever in silence.
 //!
-//! The hub reports slow fences, since only it can say who is missing. The node reports the rest.
+//! The hub reports slow fences, and gets that wait for a rank's first commit, since only it can say
+//! who is missing. The node reports the rest.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -81,14 +82,14 @@ struct OpenCall {
 }
 
 #[derive(Debug)]
-pub struct Waits {
+pub struct PendingCalls {
     calls: BTreeMap<RequestId, OpenCall>,
     patience: Duration,
     /// No call is overdue before this.
     check_at: Option<Time>,
 }
 
-impl Waits {
+impl PendingCalls {
     /// Calls are overdue after `patience`.
     pub fn new(patience: Duration) -> Self {
         Self {
@@ -162,7 +163,7 @@ mod tests {
 
     #[test]
     fn a_call_is_reported_once_and_only_if_it_is_still_open() {
-        let mut waits = Waits::new(seconds(30));
+        let mut waits = PendingCalls::new(seconds(30));
         waits.begin(request(1, 0), Some(Subject::Spawn), seconds(0));
         waits.begin(request(2, 0), Some(Subject::Spawn), seconds(10));
         waits.begin(request(3, 0), None, seconds(5));

@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use super::commands::ring::PendingRing;
 use super::names::{field, reply_name, status};
-use super::wire::{Dialect, Message};
+use super::wire::{Dialect, PmiMessage};
 use crate::client::call::Call;
 use crate::client::session::{Effect, NodeInfo, UNANSWERED};
 use crate::error::{Error, Result};
@@ -15,7 +15,7 @@ const LONGEST_ERROR: usize = 200;
 
 /// One request of a client. Its handler sees it again when the node has answered.
 pub struct Request<'a> {
-    pub message: &'a Message,
+    pub message: &'a PmiMessage,
     pub rank: Rank,
     pub here: &'a NodeInfo,
     pub effects: &'a mut Vec<Effect>,
@@ -31,12 +31,12 @@ impl Request<'_> {
     }
 
     /// The start of the reply, if the request has succeeded.
-    pub fn success(&self) -> Message {
+    pub fn success(&self) -> PmiMessage {
         self.reply(status::SUCCESS)
     }
 
     /// The reply, if it has failed.
-    pub fn failure(&self, error: &Error) -> Message {
+    pub fn failure(&self, error: &Error) -> PmiMessage {
         let reply = self.reply(status::FAIL);
         let text: String = error.message.chars().take(LONGEST_ERROR).collect();
         match reply.dialect {
@@ -46,7 +46,7 @@ impl Request<'_> {
     }
 
     /// Sends the client a message.
-    pub fn send(&mut self, message: &Message) {
+    pub fn send(&mut self, message: &PmiMessage) {
         self.effects.push(Effect::Write(vec![message.encode()]));
     }
 
@@ -55,10 +55,10 @@ impl Request<'_> {
         self.effects.push(Effect::Call(UNANSWERED, call));
     }
 
-    fn reply(&self, status: &str) -> Message {
+    fn reply(&self, status: &str) -> PmiMessage {
         let dialect = self.message.dialect;
         let name = reply_name(dialect, self.message.command());
-        let reply = Message::new(dialect, &name).with(field::STATUS, status);
+        let reply = PmiMessage::new(dialect, &name).with(field::STATUS, status);
         // This tells a client with several threads whose reply it is.
         match self.message.get(field::THREAD) {
             Some(thread) => reply.with(field::THREAD, thread),
@@ -71,7 +71,7 @@ impl Request<'_> {
 pub enum Outcome {
     /// The node must answer this call before we can reply.
     Call(Call, Pending),
-    Reply(Message),
+    Reply(PmiMessage),
     /// The client expects no reply, or has been sent it.
     NoReply,
 }
@@ -80,7 +80,7 @@ pub enum Outcome {
 #[derive(Debug)]
 pub enum Pending {
     /// Send this reply.
-    Reply(Message),
+    Reply(PmiMessage),
     /// Handle the request again, now that the namespace which it names is known.
     Retry,
     Get,

@@ -7,7 +7,7 @@ use super::commands::spawn::PartialSpawn;
 use super::commands::{barrier, job, keys, lifecycle, publish, ring, spawn};
 use super::names::Command;
 use super::request::{Outcome, Pending, Request};
-use super::wire::{Decoder, Message};
+use super::wire::{Decoder, PmiMessage};
 use crate::client::call::Reply;
 use crate::client::session::{self, Context, Effect, UNANSWERED};
 use crate::error::{ErrorKind, Result};
@@ -20,7 +20,7 @@ pub struct Session {
     rank: Rank,
     decoder: Decoder,
     /// The requests that wait for the node, by the tag of their call.
-    pending: BTreeMap<u32, (Message, Pending)>,
+    pending: BTreeMap<u32, (PmiMessage, Pending)>,
     pending_bytes: usize,
     last_tag: u32,
     spawn: PartialSpawn,
@@ -118,7 +118,7 @@ impl Session {
     /// Gives a request to a handler, and carries out what that returns.
     fn run(
         &mut self,
-        message: Message,
+        message: PmiMessage,
         context: &mut Context<'_>,
         handler: impl FnOnce(&mut Self, &mut Request<'_>) -> Result<Outcome>,
     ) {

@@ -32,14 +32,14 @@ pub enum Dialect {
 
 /// A command and its fields, in order.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Message {
+pub struct PmiMessage {
     /// How it is written.
     pub dialect: Dialect,
     /// The first is the command.
     pub fields: Vec<(String, Bytes)>,
 }
 
-impl Message {
+impl PmiMessage {
     /// A command with no fields yet.
     pub fn new(dialect: Dialect, command: &str) -> Self {
         Self {
@@ -72,19 +72,19 @@ impl Message {
             .map(|(_, value)| value)
     }
 
-    /// The same, if it must be there.
+    /// The first field with this key, or an error if there is none.
     pub fn require(&self, key: &str) -> Result<Bytes> {
         self.get(key)
             .cloned()
             .ok_or_else(|| invalid(format!("{} lacks its {key}", self.command())))
     }
 
-    /// The same, as text.
+    /// The first field with this key, as text.
     pub fn text(&self, key: &str) -> Option<String> {
         Some(String::from_utf8_lossy(self.get(key)?).into_owned())
     }
 
-    /// The same, as a number.
+    /// The first field with this key, as a number.
     pub fn number(&self, key: &str) -> Option<i64> {
         str::from_utf8(self.get(key)?).ok()?.trim().parse().ok()
     }
@@ -138,7 +138,7 @@ pub struct Decoder {
 
 impl Decoder {
     /// Takes the next whole message off the front of `bytes`.
-    pub fn next(&mut self, bytes: &mut &[u8]) -> Result<Option<Message>> {
+    pub fn next(&mut self, bytes: &mut &[u8]) -> Result<Option<PmiMessage>> {
         while let Some(first) = self.partial.first().or(bytes.first()).copied() {
             if first == b' ' || first.is_ascii_digit() {
                 return self.next_pmi2(bytes);
@@ -171,7 +171,7 @@ impl Decoder {
         Ok(newline.is_some())
     }
 
-    fn next_pmi2(&mut self, bytes: &mut &[u8]) -> Result<Option<Message>> {
+    fn next_pmi2(&mut self, bytes: &mut &[u8]) -> Result<Option<PmiMessage>> {
         if !fill(&mut self.partial, LENGTH_DIGITS, bytes) {
             return Ok(None);
         }
@@ -188,7 +188,7 @@ impl Decoder {
     }
 }
 
-fn parse_pmi1(mut text: Bytes) -> Message {
+fn parse_pmi1(mut text: Bytes) -> PmiMessage {
     let is_spawn = text.starts_with(SPAWN_START);
     let mut fields = Vec::new();
     while !text.is_empty() {
@@ -203,14 +203,14 @@ fn parse_pmi1(mut text: Bytes) -> Message {
             fields.push(parse_field(field));
         }
     }
-    Message {
+    PmiMessage {
         dialect: Dialect::One,
         fields,
     }
 }
 
 /// A semicolon ends a field, and two of them stand for one within it.
-fn parse_pmi2(text: &[u8]) -> Message {
+fn parse_pmi2(text: &[u8]) -> PmiMessage {
     let mut fields = Vec::new();
     let mut field = Vec::new();
     let mut bytes = text.iter().copied().peekable();
@@ -221,7 +221,7 @@ fn parse_pmi2(text: &[u8]) -> Message {
             field.push(byte);
         }
     }
-    Message {
+    PmiMessage {
         dialect: Dialect::Two,
         fields,
     }
@@ -246,10 +246,10 @@ mod tests {
 
     #[test]
     fn both_dialects_are_read_however_the_stream_is_cut() {
-        let one = Message::new(Dialect::One, "put")
+        let one = PmiMessage::new(Dialect::One, "put")
             .with("key", "a")
             .with("value", "b c=d");
-        let two = Message::new(Dialect::Two, "kvs-put")
+        let two = PmiMessage::new(Dialect::Two, "kvs-put")
             .with("key", "a")
             .with("value", "x;y=z");
         let wire = [

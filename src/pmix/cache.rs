@@ -20,7 +20,7 @@ use crate::limits;
 pub struct ClientCache {
     /// The version up to which it has all of a rank's keys.
     ranks: FxHashMap<Process, u64>,
-    /// The same for ranks that it read as members of a group, which libpmix 4 files apart.
+    /// That version for ranks that it read as members of a group, which libpmix 4 files apart.
     aliases: BTreeMap<ProcessName, (Process, u64)>,
     /// The single keys that it read without naming a rank, and their owner's version then.
     keys: BTreeMap<Process, BTreeMap<Bytes, u64>>,

@@ -84,7 +84,7 @@ impl Integer {
             .filter(|_| self.always_tagged || encoding == Encoding::V3)
     }
 
-    /// The same, without a tag.
+    /// A copy that is written without a tag.
     pub fn bare(self) -> Self {
         Self { tag: None, ..self }
     }
@@ -254,7 +254,7 @@ impl Writer {
         self.bytes.take()
     }
 
-    /// The same in one piece.
+    /// All that was written, in one piece.
     pub fn into_bytes(self) -> Bytes {
         match <[Bytes; 1]>::try_from(self.finish()) {
             Ok([whole]) => whole,

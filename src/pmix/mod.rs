@@ -13,14 +13,15 @@
 //! 3. The handler either replies at once, or returns a `Call` for the node together with a
 //!    `Pending`, which is what the session must remember in order to reply.
 //! 4. The node answers through `Session::handle_reply`. `Session::encode_answer` passes the answer
-//!    to the same file's `encode_values`. `read_ahead.rs` may add other ranks' keys, and the session
+//!    to `commands::get::encode_values`. `read_ahead.rs` may add other ranks' keys, and the session
 //!    frames the result.
 //!
 //! # Serving another command
 //!
 //! Write its handler in the file of `commands/` for its topic, and give it an arm in
 //! `Session::dispatch`. If its reply holds more than a status, add a `Pending` variant and an arm in
-//! `Session::encode_answer`. Numbers are named in `constants.rs`, and keys in `keys.rs`.
+//! `Session::encode_answer`. Read its directives with `Request::directives`, which fails the call if
+//! one that is required is not served. Numbers are named in `constants.rs`, and keys in `keys.rs`.
 
 mod cache;
 mod codec;
@@ -41,4 +42,4 @@ pub mod value;
 mod write_once;
 
 pub use self::commands::event::{death_notification, may_be_cached};
-pub use self::session::{Session, Shared};
+pub use self::session::{EncodingCache, Session};

@@ -54,7 +54,7 @@ impl<'a> Request<'a> {
         Ok(directives)
     }
 
-    /// The same check for one directive. The standard lets us ignore those that are not required.
+    /// Fails if a directive is required and not among `served`. The standard lets us ignore the others.
     pub fn check_directive(&mut self, info: &Info, served: &[&str]) -> Handled<()> {
         if !info.is_required() || served.iter().any(|key| info.key == key) {
             return Ok(());

@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::cache::ClientCache;
 use super::codec::{Reader, Writer};
-use super::commands::fence::Connections;
+use super::commands::fence::ConnectedSets;
 use super::commands::group::Groups;
 use super::commands::{
     commit, event, fence, get, group, job_control, lifecycle, log, publish, query, spawn,
@@ -26,12 +26,12 @@ use crate::settings::Settings;
 
 /// What is encoded once for all sessions of a node.
 #[derive(Debug)]
-pub struct Shared {
+pub struct EncodingCache {
     job_data: Arc<Mutex<JobData>>,
     blobs: Arc<Mutex<Blobs>>,
 }
 
-impl Shared {
+impl EncodingCache {
     /// Nothing is encoded until a client asks.
     pub fn new(settings: &Settings) -> Self {
         Self {
@@ -54,7 +54,7 @@ pub struct Session {
     cache: ClientCache,
     prefetcher: Prefetcher,
     groups: Groups,
-    connections: Connections,
+    connections: ConnectedSets,
 }
 
 impl session::Session for Session {
@@ -126,7 +126,7 @@ impl session::Session for Session {
 
 impl Session {
     /// A connection that has not said hello yet.
-    pub fn new(shared: &Shared) -> Self {
+    pub fn new(shared: &EncodingCache) -> Self {
         Self {
             decoder: framing::Decoder::default(),
             client: None,
@@ -136,7 +136,7 @@ impl Session {
             prefetcher: Prefetcher::new(shared.blobs.clone()),
             cache: ClientCache::default(),
             groups: Groups::default(),
-            connections: Connections::default(),
+            connections: ConnectedSets::default(),
         }
     }
 

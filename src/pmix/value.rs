@@ -168,7 +168,7 @@ pub(super) fn find<'a>(infos: &'a [Info], key: &str) -> Option<&'a Value> {
     Some(&info.value)
 }
 
-/// The same, if it is a string.
+/// The value of a key among some infos, if it is a string.
 pub(super) fn find_string(infos: &[Info], key: &str) -> Option<Bytes> {
     find(infos, key)?.as_bytes()
 }

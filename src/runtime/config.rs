@@ -103,7 +103,7 @@ impl Config {
         self.apply(name, given)
     }
 
-    /// The same for a value that a user or a site wrote, saying where. Under a scheduler, a hub gives
+    /// Sets a value that a user or a site wrote, and notes where. Under a scheduler, a hub gives
     /// such a value up for that of its nodes.
     pub fn set_from(&mut self, origin: &str, name: &str, value: &str) -> Result<()> {
         let given = Given {

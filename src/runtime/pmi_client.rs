@@ -15,7 +15,7 @@ use nix::sys::socket::{MsgFlags, recv, send};
 
 use super::Config;
 use crate::error::{ErrorKind, Result, invalid};
-use crate::pmi::wire::{Decoder, Dialect, Message};
+use crate::pmi::wire::{Decoder, Dialect, PmiMessage};
 use crate::transport::system;
 use crate::util::text::one_line;
 
@@ -50,8 +50,8 @@ pub(super) fn print_line(message: &str) {
     let _ = std::io::stderr().write_all(format!("rollcall: {message}\n").as_bytes());
 }
 
-fn command(name: &str) -> Message {
-    Message::new(Dialect::One, name)
+fn command(name: &str) -> PmiMessage {
+    PmiMessage::new(Dialect::One, name)
 }
 
 impl PmiClient {
@@ -171,12 +171,12 @@ impl Connection {
         }
     }
 
-    fn request(&self, request: Message) -> Result<Message> {
+    fn request(&self, request: PmiMessage) -> Result<PmiMessage> {
         self.send(&request)?;
         self.receive(request.command())
     }
 
-    fn send(&self, message: &Message) -> Result<()> {
+    fn send(&self, message: &PmiMessage) -> Result<()> {
         let bytes = message.encode();
         let mut rest = &bytes[..];
         while !rest.is_empty() {
@@ -187,7 +187,7 @@ impl Connection {
     }
 
     /// The next line from the launcher, if it reports success.
-    fn receive(&self, command: &str) -> Result<Message> {
+    fn receive(&self, command: &str) -> Result<PmiMessage> {
         let refused =
             || ErrorKind::Unreachable.because(format!("the launcher refused PMI's {command}"));
         let mut input = self.input.lock().unwrap_or_else(PoisonError::into_inner);

@@ -25,7 +25,7 @@ pub enum Service {
 pub struct Arrival {
     pub service: Service,
     pub socket: Socket,
-    /// That of the client's end.
+    /// The inode of the client's end of the connection.
     pub inode: u32,
 }
 

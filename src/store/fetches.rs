@@ -17,8 +17,8 @@ use crate::util::time::{Time, Timers};
 pub struct Fetch {
     /// The asker's name for it.
     pub id: u64,
-    /// Whose key. A fetch from any rank goes to every node, and only one that has the key answers.
-    pub from: Source,
+    /// The key's owner. A fetch that names no rank goes to every node, and only one that has the key answers.
+    pub source: Source,
     /// `None` waits only for the first commit.
     pub key: Option<Bytes>,
     /// The version of the asker's copy.
@@ -30,9 +30,9 @@ pub struct Fetch {
 /// Whose key a [`Fetch`] is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Source {
-    /// This process's.
+    /// The key of this process.
     Process(Process),
-    /// Any rank's in a namespace.
+    /// The key of whichever rank in this namespace has it.
     Any(NamespaceId),
 }
 
@@ -73,17 +73,17 @@ impl Fetches {
     }
 
     pub fn insert(&mut self, open: OpenFetch) {
-        let Fetch { id, from, .. } = open.fetch;
+        let Fetch { id, source, .. } = open.fetch;
         if let Some(deadline) = open.deadline {
             self.deadlines.set(deadline, id);
         }
-        self.sources.insert(id, from);
-        self.open.insert((from, id), open);
+        self.sources.insert(id, source);
+        self.open.insert((source, id), open);
     }
 
     pub fn remove(&mut self, id: u64) -> Option<OpenFetch> {
-        let from = self.sources.remove(&id)?;
-        let open = self.open.remove(&(from, id))?;
+        let source = self.sources.remove(&id)?;
+        let open = self.open.remove(&(source, id))?;
         if let Some(deadline) = open.deadline {
             self.deadlines.cancel(deadline, id);
         }
@@ -91,13 +91,13 @@ impl Fetches {
     }
 
     /// An open fetch whose answer would serve this get too.
-    pub fn find_shared(&mut self, from: Source, get: &Get, epoch: u64) -> Option<&mut OpenFetch> {
-        // An earlier fetch would time out too soon for the one, and be too old for the other.
+    pub fn find_shared(&mut self, source: Source, get: &Get, epoch: u64) -> Option<&mut OpenFetch> {
+        // A get with a timeout needs its own deadline, and a refresh needs an answer newer than the call.
         if matches!(get.wait, Wait::For(_)) || get.refresh {
             return None;
         }
         self.open
-            .range_mut((from, 0)..=(from, u64::MAX))
+            .range_mut((source, 0)..=(source, u64::MAX))
             .map(|(_, open)| open)
             .find(|open| {
                 open.epoch == epoch && open.fetch.key == get.key && open.fetch.wait == get.wait
@@ -105,9 +105,9 @@ impl Fetches {
     }
 
     /// The gets that wait for an answer about one source.
-    pub fn gets(&self, from: Source) -> impl Iterator<Item = (RequestId, &Get)> {
+    pub fn gets(&self, source: Source) -> impl Iterator<Item = (RequestId, &Get)> {
         self.open
-            .range((from, 0)..=(from, u64::MAX))
+            .range((source, 0)..=(source, u64::MAX))
             .flat_map(|(_, open)| &open.gets)
             .map(|waiting| (waiting.request, &waiting.get))
     }

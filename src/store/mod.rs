@@ -7,9 +7,9 @@
 //!    stays in `Waiters` until a commit brings the key, the owner ends, or its time is up.
 //! 2. **We have a current copy** of the owner's keys (`can_read_copy`), because a fence collected them
 //!    or an earlier get fetched them. The get is answered from the copy.
-//! 3. **Otherwise** it stays in `Fetches`, and a [`Fetch`] goes to the owner's node (`send_fetch`).
-//!    There [`Store::handle_fetch`] puts it on path 1. The owner's changes come back to
-//!    [`Store::handle_fetched`], which merges them into our copy and answers the get.
+//! 3. **Otherwise** it stays in `Fetches`, and a [`Fetch`] goes to the owner's node (PMIx's direct modex).
+//!    `send_fetch` sends it, and there [`Store::handle_fetch`] puts it on path 1. The owner's changes come
+//!    back to [`Store::handle_fetched`], which merges them into our copy and answers the get.
 //!
 //! The hub answers fetches for nodes that have finished. A get that names no rank, for a key that
 //! we have never seen, is also sent to the hub, which passes it to every node.
@@ -180,12 +180,13 @@ impl Store {
         }
     }
 
-    /// A fetch from another node, or one from any rank that the hub passes on. The answer is an [`Output`].
+    /// A fetch from another node, or one that names no rank, which the hub passes on. The answer is an
+    /// [`Output`].
     pub fn handle_fetch(&mut self, asker: NodeId, fetch: Fetch, now: Time) -> Result<()> {
         if asker == self.us {
-            self.read_own(fetch.from, Asker::Ourselves(fetch), now)
+            self.read_own(fetch.source, Asker::Ourselves(fetch), now)
         } else {
-            self.read_own(fetch.from, Asker::Node(asker, fetch), now)
+            self.read_own(fetch.source, Asker::Node(asker, fetch), now)
         }
     }
 
@@ -195,9 +196,9 @@ impl Store {
             // It has timed out, or another node has answered first.
             return Ok(());
         };
-        self.update_slow_report(open.fetch.from);
+        self.update_slow_report(open.fetch.source);
         self.table.receive(self.us, blocks)?;
-        let owner = match open.fetch.from {
+        let owner = match open.fetch.source {
             Source::Process(owner) => Some(owner),
             Source::Any(namespace) => self
                 .table
@@ -209,7 +210,7 @@ impl Store {
         };
         let view = self.open_view(owner, world)?;
         // If several ranks have the key, the answer need not have been about this one.
-        if open.fetch.from == Source::Process(owner) {
+        if open.fetch.source == Source::Process(owner) {
             self.table.mark_fetched(owner, open.epoch);
         }
         self.complete_fetch(open, owner, view);
@@ -259,7 +260,7 @@ impl Store {
             self.update_slow_report(source);
         }
         while let Some(open) = self.fetches.poll_expired(now) {
-            self.update_slow_report(open.fetch.from);
+            self.update_slow_report(open.fetch.source);
             self.fail_fetch(open);
         }
         while let Some(owner) = self.slow_gets.poll_due(now) {
@@ -377,7 +378,7 @@ impl Store {
             }
             (None, Asker::Client(request, get)) => self.outputs.fail_get(request, &get),
             (Some(owner), Asker::Node(node, fetch)) => {
-                // Every node is sent a fetch from any rank, and those that lack the key stay silent.
+                // Every node is sent a fetch that names no rank, and those that lack the key stay silent.
                 let names_rank = matches!(source, Source::Process(_));
                 if names_rank || self.table.has_key(owner, View::Remote, fetch.key.as_ref()) {
                     self.outputs.answer_fetch(node, fetch, owner);
@@ -405,7 +406,7 @@ impl Store {
 
     fn send_fetch(
         &mut self,
-        from: Source,
+        source: Source,
         to: NodeId,
         request: RequestId,
         mut get: Get,
@@ -418,25 +419,25 @@ impl Store {
             get,
         };
         let epoch = self.table.epoch();
-        if let Some(open) = self.fetches.find_shared(from, &waiting.get, epoch) {
+        if let Some(open) = self.fetches.find_shared(source, &waiting.get, epoch) {
             open.gets.push(waiting);
             return Ok(());
         }
 
         let mut fetch = Fetch {
             id: self.fetches.next_id()?,
-            from,
+            source,
             key: waiting.get.key.clone(),
             have: 0,
             wait: waiting.get.wait,
         };
-        if let Source::Process(owner) = from {
+        if let Source::Process(owner) = source {
             match self.table.record(owner, View::Remote) {
                 Some(copy) => fetch.have = copy.version(),
                 None => self.slow_gets.watch(owner, now),
             }
         }
-        let deadline = match (from, fetch.wait) {
+        let deadline = match (source, fetch.wait) {
             (_, Wait::For(limit)) => Some(now.saturating_add(limit)),
             // If no rank has the key, no node answers.
             (Source::Any(_), Wait::Briefly) => Some(now + BRIEF),

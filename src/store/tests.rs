@@ -17,7 +17,7 @@ struct Pair {
     slow_reports: Vec<usize>,
 }
 
-type Outcome = std::result::Result<Bytes, ErrorKind>;
+type GetResult = std::result::Result<Bytes, ErrorKind>;
 
 fn get(owner: Owner, key: &'static str, wait: Wait) -> Get {
     Get {
@@ -33,7 +33,7 @@ fn rank(rank: u32) -> Owner {
     Owner::Process(process(rank))
 }
 
-fn found(value: &'static str) -> Outcome {
+fn found(value: &'static str) -> GetResult {
     Ok(value.into())
 }
 
@@ -61,7 +61,7 @@ impl Pair {
     }
 
     /// Carries messages until none is left, and returns the answers to gets.
-    fn answers(&mut self) -> Vec<Outcome> {
+    fn answers(&mut self) -> Vec<GetResult> {
         let mut answers = Vec::new();
         while let Some(output) = self.stores.iter_mut().find_map(Store::poll_output) {
             match output {
@@ -84,7 +84,7 @@ impl Pair {
         answers
     }
 
-    fn answers_after(&mut self, delay: Duration) -> Vec<Outcome> {
+    fn answers_after(&mut self, delay: Duration) -> Vec<GetResult> {
         let mut answers = self.answers();
         self.now += delay;
         for store in &mut self.stores {
@@ -94,7 +94,7 @@ impl Pair {
         answers
     }
 
-    fn read(&mut self, get: Get) -> Vec<Outcome> {
+    fn read(&mut self, get: Get) -> Vec<GetResult> {
         self.ask(get).unwrap();
         self.answers()
     }

@@ -18,7 +18,7 @@ pub enum Asker {
     Client(RequestId, Get),
     /// Another node.
     Node(NodeId, Fetch),
-    /// This node's own fetch from any rank, which the hub has passed back to it.
+    /// This node's own fetch that names no rank, which the hub has passed back to it.
     Ourselves(Fetch),
 }
 

@@ -18,7 +18,7 @@ const BACKLOG: i32 = 65535;
 /// Listening sockets, and the addresses at which others may find them.
 #[derive(Debug, Default)]
 pub struct Listeners {
-    /// They do not block.
+    /// The sockets do not block.
     pub sockets: Vec<Socket>,
     /// Likeliest first.
     pub addresses: Vec<SocketAddr>,

@@ -30,7 +30,7 @@ pub fn srun(nodes: u32, per_node: u32) -> String {
     format!("{SRUN} -N{nodes} -w 'n[1-{nodes}]' --ntasks-per-node={per_node}")
 }
 
-/// The same shape from `rollcall run`, on the head alone.
+/// Starts ranks with `rollcall run`, on nodes that are simulated on the head.
 pub fn simulated(nodes: u32, per_node: u32) -> String {
     format!(
         "rollcall run -n {} --simulate-nodes {nodes} --oversubscribe",

@@ -70,6 +70,10 @@ fn mistakes_are_refused_by_name_before_anything_runs() {
         ("-n 70000 touch ran", "no room for 70000 ranks"),
         ("-map-by seq touch ran", "ppr:N:node"),
         ("-map-by socket -bind-to core touch ran", "--map-by socket"),
+        (
+            "-map-by socket,pe=1 -bind-to core touch ran",
+            "--map-by socket",
+        ),
         ("--report=perhaps touch ran", "\"perhaps\""),
         ("-l --tag-output touch ran", "--tag-output"),
         ("--oversubscribe=2 touch ran", "--oversubscribe"),

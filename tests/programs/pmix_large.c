@@ -6,8 +6,8 @@
 int main(int argc, char **argv) {
     size_t length = argc > 2 ? strtoul(argv[2], NULL, 10) : 20 << 20;
     start();
-    if (me.rank == size - 1) put_card(0, length);
+    if (me.rank == size - 1) put_test_value(0, length);
     fence(!equal(argv[1], "direct"));
-    require_card(size - 1, 0, length);
+    require_test_value(size - 1, 0, length);
     return finish("large");
 }

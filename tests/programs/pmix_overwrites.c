@@ -26,9 +26,9 @@ int main(int argc, char **argv) {
     for (int round = 0; round < ROUNDS; round++) {
         fill(large, LARGE, me.rank, round);
         put("large", (pmix_value_t){PMIX_BYTE_OBJECT, .data.bo = {large, LARGE}});
-        put_card(round, 8);
+        put_test_value(round, 8);
         fence(!strcmp(argv[1], "collect"));
-        require_card((me.rank + 1) % size, round, 8);
+        require_test_value((me.rank + 1) % size, round, 8);
     }
     long growth = (parent_peak_kib() - before) / 1024;
     REQUIRE(growth <= atol(argv[2]), "the server of rank %u grew by %ld MiB", me.rank, growth);

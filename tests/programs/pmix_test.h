@@ -48,8 +48,8 @@ static inline void require_number(pmix_rank_t rank, const char *key, uint32_t ex
     REQUIRE(found == expected, "%s of rank %d is %u, expected %u", key, (int)rank, found, expected);
 }
 
-/* A card is what a rank publishes in one round: bytes that any other rank can recompute. */
-static inline char *card(pmix_key_t key, pmix_rank_t rank, int round, size_t length) {
+/* A test value is what a rank publishes in one round: bytes that any other rank can recompute. */
+static inline char *test_value(pmix_key_t key, pmix_rank_t rank, int round, size_t length) {
     static char *bytes;
     bytes = realloc(bytes, length + 1);
     fill(bytes, length, rank, round);
@@ -57,19 +57,19 @@ static inline char *card(pmix_key_t key, pmix_rank_t rank, int round, size_t len
     return bytes;
 }
 
-static inline void put_card(int round, size_t length) {
+static inline void put_test_value(int round, size_t length) {
     pmix_key_t key;
-    char *bytes = card(key, me.rank, round, length);
+    char *bytes = test_value(key, me.rank, round, length);
     put(key, (pmix_value_t){PMIX_BYTE_OBJECT, .data.bo = {bytes, length}});
 }
 
-static inline void require_card(pmix_rank_t rank, int round, size_t length) {
+static inline void require_test_value(pmix_rank_t rank, int round, size_t length) {
     pmix_key_t key;
-    char *bytes = card(key, rank, round, length);
+    char *bytes = test_value(key, rank, round, length);
     pmix_value_t *value = get(rank, key);
     REQUIRE(value->type == PMIX_BYTE_OBJECT && value->data.bo.size == length &&
                 !memcmp(value->data.bo.bytes, bytes, length),
-            "rank %u: card %d of rank %u is wrong", me.rank, round, rank);
+            "rank %u: value %d of rank %u is wrong", me.rank, round, rank);
     PMIX_VALUE_RELEASE(value);
 }
 

@@ -26,9 +26,9 @@ int main(int argc, char **argv) {
     double joined = now(), first = joined;
     uint32_t peers = barrier ? 0 : collect || size < 8 ? size : 8;
     for (int round = 0; round < rounds; round++) {
-        if (!barrier) put_card(round, length);
+        if (!barrier) put_test_value(round, length);
         fence(collect);
-        for (uint64_t i = 1; i <= peers; i++) require_card((me.rank + i * size / peers) % size, round, length);
+        for (uint64_t i = 1; i <= peers; i++) require_test_value((me.rank + i * size / peers) % size, round, length);
         if (round == 0) first = now();
     }
     double ended = now();

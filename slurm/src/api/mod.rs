@@ -23,7 +23,7 @@ pub use stepd_socket::{StepdConnection, StepdSocket};
 
 /// Which of Slurm's programs we are in.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Role {
+pub enum SlurmProgram {
     /// It runs with the user's rights, on the user's terminal.
     Srun,
     /// The node's long-lived daemon.
@@ -32,7 +32,7 @@ pub enum Role {
     OtherDaemon,
 }
 
-impl Role {
+impl SlurmProgram {
     /// Sites rename srun in order to wrap it, but the daemons' names are fixed.
     fn of_this_process() -> Self {
         let executable = std::env::current_exe().unwrap_or_else(|_| "slurm".into());
@@ -50,7 +50,7 @@ impl Role {
 
 /// Slurm, as far as we use it.
 pub struct Slurm {
-    pub role: Role,
+    pub program: SlurmProgram,
     pub release: Release,
     set_variable:
         unsafe extern "C" fn(*mut *mut *mut c_char, *const c_char, *const c_char) -> c_int,
@@ -87,7 +87,7 @@ impl Slurm {
         // SAFETY: each has the signature of its field in every release that we know.
         unsafe {
             Ok(Self {
-                role: Role::of_this_process(),
+                program: SlurmProgram::of_this_process(),
                 release,
                 set_variable: function(c"slurm_env_array_overwrite")?,
                 unset_variable: function(c"slurm_unsetenvp")?,

@@ -140,7 +140,7 @@ pub struct Component {
 }
 
 impl<Id: Copy> StepInformation<Id> {
-    /// The same with the id in the shape that serves every release.
+    /// A copy of the record, with its id in the shape that serves every release.
     fn with_id(&self, wrap: fn(Id) -> StepId) -> StepInformation<StepId> {
         StepInformation {
             leader: self.leader,

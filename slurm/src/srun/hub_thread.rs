@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use rollcall::process::spawn_thread;
 use rollcall::{Hub, HubEvent, Result, Spawn};
 
-use super::console::Console;
+use super::sink::OutputSink;
 use super::spawner::Spawner;
-use crate::api::{Role, Slurm, StepId};
+use crate::api::{Slurm, SlurmProgram, StepId};
 
 /// When a job or a spawn is ended its nodes kill their own ranks, which keeps the ranks' last output.
 /// Slurm is asked to kill the step only if that has not been enough after this long.
@@ -33,12 +33,12 @@ impl HubThread {
         hub: Arc<Hub>,
         components: Vec<StepId>,
         spawner: Spawner,
-        console: Console,
+        sink: OutputSink,
     ) -> Result<Option<Self>> {
         let event_loop = EventLoop {
             slurm,
             hub: hub.clone(),
-            console,
+            sink,
             components,
             spawner,
             end_status: None,
@@ -46,7 +46,7 @@ impl HubThread {
             is_finished: false,
             has_failed: false,
         };
-        if slurm.role != Role::Srun {
+        if slurm.program != SlurmProgram::Srun {
             spawn_thread("rollcall-hub", move || event_loop.run_in_daemon())?;
             return Ok(None);
         }
@@ -71,7 +71,7 @@ impl HubThread {
 struct EventLoop {
     slurm: &'static Slurm,
     hub: Arc<Hub>,
-    console: Console,
+    sink: OutputSink,
     /// Those of the first step, while it runs.
     components: Vec<StepId>,
     spawner: Spawner,
@@ -153,8 +153,8 @@ impl EventLoop {
 
     fn handle_event(&mut self, event: HubEvent) {
         match event {
-            HubEvent::Message(text) => self.console.message(&text),
-            HubEvent::Output { to_stdout, text } => self.console.output(to_stdout, &text),
+            HubEvent::Message(text) => self.sink.message(&text),
+            HubEvent::Output { to_stdout, text } => self.sink.output(to_stdout, &text),
             HubEvent::End { status, message } => self.handle_end(status, &message, KILL_GRACE),
             HubEvent::Spawn { id, request } => self.handle_spawn(id, request),
             HubEvent::SpawnEnded { id, status } => {
@@ -168,7 +168,7 @@ impl EventLoop {
 
     fn handle_end(&mut self, status: i32, message: &str, grace: Duration) {
         if !message.is_empty() {
-            self.console.message(message);
+            self.sink.message(message);
         }
         self.end_status.get_or_insert(status);
         self.pending_kills
@@ -176,7 +176,7 @@ impl EventLoop {
     }
 
     fn handle_spawn(&mut self, id: u64, request: Spawn) {
-        if self.slurm.role != Role::Srun {
+        if self.slurm.program != SlurmProgram::Srun {
             let reason = "a step that was started with srun --async cannot spawn";
             self.hub.spawn_failed(id, reason);
         } else if self.end_status.is_some() || self.components.is_empty() && !self.spawner.is_busy()

@@ -5,7 +5,7 @@
 //! | `components` | makes one job of a heterogeneous step |
 //! | `programs` | what the step runs, from srun's command line |
 //! | `hub_thread` | serves the hub, and acts on its events |
-//! | `console` | where messages go |
+//! | `sink` | where messages go |
 //! | `allocation` | the job's nodes and CPUs |
 //! | `spawner` | starts a further srun for each spawn, and follows it |
 //! | `spawn_command` | that srun's command line, and the script that its tasks run |
@@ -13,9 +13,9 @@
 
 mod allocation;
 mod components;
-mod console;
 mod hub_thread;
 mod programs;
+mod sink;
 mod spawn_command;
 mod spawned_step;
 mod spawner;
@@ -26,11 +26,11 @@ use rollcall::launch::mpi_conf::{Site, SlurmConf};
 use rollcall::launch::slurm::ticket::Ticket;
 use rollcall::{Hub, Launch, Result};
 
-use crate::api::{Component, Environment, Role, Slurm, StepLog};
+use crate::api::{Component, Environment, Slurm, SlurmProgram, StepLog};
 use crate::settings;
-use console::Console;
 use hub_thread::HubThread;
 use programs::Programs;
+use sink::OutputSink;
 use spawned_step::ParentSocket;
 use spawner::{FirstStep, Spawner};
 
@@ -49,7 +49,7 @@ pub struct Step {
 
 /// A variable of the user's. A daemon's environment is not the user's.
 fn user_variable(slurm: &Slurm, name: &str) -> Option<String> {
-    if slurm.role != Role::Srun {
+    if slurm.program != SlurmProgram::Srun {
         return None;
     }
     std::env::var(name).ok()
@@ -72,9 +72,9 @@ pub fn start(
     let first_node = nodes.min().unwrap_or(0);
     let step = components::gather(component, |components| {
         let log = Arc::new(StepLog::default());
-        let console = Console::new(slurm, log.clone());
+        let sink = OutputSink::new(slurm, log.clone());
         Step::new(slurm, components, environment, log).unwrap_or_else(|error| {
-            console.message(&error.message);
+            sink.message(&error.message);
             Step::default()
         })
     })?;
@@ -101,7 +101,7 @@ impl Step {
         log: Arc<StepLog>,
     ) -> Result<Self> {
         let first = &components[0];
-        if slurm.role == Role::Srun
+        if slurm.program == SlurmProgram::Srun
             && let Some(parent) = ParentSocket::inherited()
         {
             return Ok(Self {
@@ -144,7 +144,7 @@ impl Step {
             }
             // The tasks still run, since they may not need MPI.
             Err(error) => {
-                Console::new(slurm, log)
+                OutputSink::new(slurm, log)
                     .message(&format!("MPI cannot start in this step: {error}"));
             }
         }
@@ -178,7 +178,7 @@ fn start_hub(
     let site = settings::read_site(slurm)?;
     let job = |name: &str| user_variable(slurm, name);
     let mut config = settings::for_step(slurm, &slurm_conf, &site, job, log.clone())?;
-    if slurm.role != Role::Srun {
+    if slurm.program != SlurmProgram::Srun {
         // A daemon writes no file on a user's word.
         config.set("trace", "")?;
     }
@@ -186,7 +186,7 @@ fn start_hub(
     let contact = hub.contact().to_owned();
     let spawner = Spawner::new(hub.clone(), first_step);
     let ids = components.iter().map(|component| component.id).collect();
-    let thread = HubThread::start(slurm, hub, ids, spawner, Console::new(slurm, log))?;
+    let thread = HubThread::start(slurm, hub, ids, spawner, OutputSink::new(slurm, log))?;
     Ok((contact, thread))
 }
 

@@ -9,7 +9,7 @@ use rollcall::launch::slurm::command::{self, SrunCommand};
 use rollcall::launch::slurm::multi_prog;
 use rollcall::launch::slurm::ticket::limit_command_lines;
 
-use crate::api::{Component, Role, Slurm};
+use crate::api::{Component, Slurm, SlurmProgram};
 
 unsafe extern "C" {
     /// Where `getopt` stopped. srun has used it on each component's words in turn, so this is the index
@@ -31,7 +31,7 @@ impl Programs {
     /// Each component is a program, and so is each run of ranks in the file of `--multi-prog`.
     pub fn find(slurm: &Slurm, components: &[Component]) -> Self {
         let mut commands = Vec::new();
-        if slurm.role == Role::Srun {
+        if slurm.program == SlurmProgram::Srun {
             commands = own_commands();
         }
         let first_command = commands.first().cloned().unwrap_or_default();

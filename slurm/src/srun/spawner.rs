@@ -30,9 +30,9 @@ pub struct FirstStep {
 
 /// A handle on the spawned steps.
 #[derive(Clone)]
-pub struct Spawner(Arc<Shared>);
+pub struct Spawner(Arc<SpawnerState>);
 
-struct Shared {
+struct SpawnerState {
     hub: Arc<Hub>,
     first_step: FirstStep,
     state: Mutex<SpawnList>,
@@ -58,7 +58,7 @@ struct Resources {
 
 impl Spawner {
     pub fn new(hub: Arc<Hub>, first_step: FirstStep) -> Self {
-        Self(Arc::new(Shared {
+        Self(Arc::new(SpawnerState {
             hub,
             first_step,
             state: Mutex::default(),
@@ -120,7 +120,7 @@ impl Spawner {
     }
 }
 
-impl Shared {
+impl SpawnerState {
     fn lock(&self) -> MutexGuard<'_, SpawnList> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -10,7 +10,7 @@ use rollcall::{Config, Path, Peer, PmiClient};
 use serde::Serialize;
 
 use crate::console::{self, Stream};
-use crate::exchange::Exchange;
+use crate::exchange::PmiCollectives;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -21,7 +21,7 @@ pub struct Options {
     #[arg(long, value_delimiter = ',', default_value = "8,1024,65536,1048576,16777216", value_parser = clap::value_parser!(u32).range(..=256 << 20))]
     sizes: Vec<u32>,
     /// How long each figure is measured for.
-    #[arg(long, value_name = "SECONDS", default_value = "0.3", value_parser = crate::run::seconds)]
+    #[arg(long, value_name = "SECONDS", default_value = "0.3", value_parser = rollcall::support::seconds)]
     time: Duration,
     /// Print one JSON array.
     #[arg(long)]
@@ -75,7 +75,7 @@ struct FenceFigures {
 pub fn bench(options: &Options) -> Result<i32> {
     let config = Config::from_environment()?;
     let launcher = PmiClient::open()?.filter(|launcher| launcher.size > 1);
-    let mut exchange = Exchange::new(launcher.context(USAGE)?)?;
+    let mut exchange = PmiCollectives::new(launcher.context(USAGE)?)?;
     let rank = exchange.rank;
     let hosts = exchange.placement()?.hosts;
     let mut figures = Vec::new();
@@ -98,7 +98,7 @@ pub fn bench(options: &Options) -> Result<i32> {
 }
 
 fn measure_path(
-    exchange: &mut Exchange,
+    exchange: &mut PmiCollectives,
     hosts: &[String],
     config: &Config,
     options: &Options,
@@ -217,7 +217,7 @@ fn measure_messages(
 }
 
 fn measure_fences(
-    exchange: &mut Exchange,
+    exchange: &mut PmiCollectives,
     peer: &Peer,
     bytes_per_rank: usize,
     time: Duration,

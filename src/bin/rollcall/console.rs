@@ -51,7 +51,7 @@ impl Console {
 }
 
 /// Prints one message of our own.
-pub fn say(message: &str) {
+pub fn print_message(message: &str) {
     let _ = write(Stream::Error, &[prefixed(message).as_bytes()]);
 }
 

@@ -1,7 +1,7 @@
 //! How the ranks of `doctor` and `bench` talk before they trust the network: through their launcher's PMI-1,
 //! which works even where no node can reach another.
 //!
-//! Every method of [`Exchange`] is collective: all ranks call it, in the same order.
+//! Every method of [`PmiCollectives`] is collective: all ranks call it, in the same order.
 
 use anyhow::{Result, ensure};
 use rollcall::support::Rendezvous;
@@ -16,7 +16,7 @@ const END_OF_VALUE: char = '.';
 /// Somebody is waiting for the result, so a silent node is given up after this many seconds.
 const NODE_TIMEOUT: &str = "10";
 
-pub struct Exchange {
+pub struct PmiCollectives {
     rendezvous: Rendezvous,
     round: u32,
     pub rank: u32,
@@ -25,7 +25,7 @@ pub struct Exchange {
 
 /// Where the ranks run.
 #[derive(Serialize, Deserialize)]
-pub struct Placement {
+pub struct RankHosts {
     /// The launcher's name for each rank's host.
     pub hosts: Vec<String>,
     /// Whether those hosts are all one real machine.
@@ -40,7 +40,7 @@ pub struct PeerGroup {
     _hub: Option<Hub>,
 }
 
-impl Exchange {
+impl PmiCollectives {
     /// Waits for every rank.
     pub fn new(launcher: PmiClient) -> Result<Self> {
         Ok(Self {
@@ -86,8 +86,8 @@ impl Exchange {
         self.broadcast(&test(&all))
     }
 
-    pub fn placement(&mut self) -> Result<Placement> {
-        self.broadcast(&Placement {
+    pub fn placement(&mut self) -> Result<RankHosts> {
+        self.broadcast(&RankHosts {
             hosts: self.rendezvous.hosts().to_vec(),
             is_one_machine: self.rendezvous.is_one_machine(),
         })

@@ -73,8 +73,8 @@ fn main() {
         Err(error) => {
             match error.downcast_ref::<clap::Error>() {
                 Some(usage) if is_help(usage) => usage.exit(),
-                Some(usage) => console::say(&in_one_line(usage)),
-                None => console::say(&format!("{error:#}")),
+                Some(usage) => console::print_message(&in_one_line(usage)),
+                None => console::print_message(&format!("{error:#}")),
             }
             MISUSE
         }

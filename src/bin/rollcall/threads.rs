@@ -14,7 +14,7 @@ pub fn background(work: impl FnOnce() + Send + 'static) -> Result<()> {
     start(STACK, work)
 }
 
-/// The same for work that never drives a hub or a node.
+/// Like [`background`], with a small stack, for work that never drives a hub or a node.
 pub fn background_io(work: impl FnOnce() + Send + 'static) -> Result<()> {
     start(SMALL_STACK, work)
 }

@@ -24,7 +24,7 @@ pub fn parse_counts(text: &str) -> Option<Vec<(u32, u32)>> {
     Some(runs)
 }
 
-/// The same, with one count for each node. `None` unless the text covers exactly `nodes` nodes.
+/// Expands Slurm's short form to one count for each node. `None` unless the text covers exactly `nodes` nodes.
 pub fn counts_per_node(text: &str, nodes: usize) -> Option<Vec<u32>> {
     let mut counts = Vec::new();
     for (count, repeats) in parse_counts(text)? {

@@ -59,7 +59,7 @@ enum Phase {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Timer {
+enum TimerKind {
     TimeLimit,
     /// A host is slow to start.
     StallNotice,
@@ -89,7 +89,7 @@ pub struct Supervisor {
     nodes: Nodes,
     waiting_spawns: Vec<WaitingSpawn>,
     failures: Failures,
-    timers: BTreeMap<Timer, Instant>,
+    timers: BTreeMap<TimerKind, Instant>,
     actions: VecDeque<Action>,
     phase: Phase,
     /// The signal that asked us to end.
@@ -107,11 +107,11 @@ impl Supervisor {
         nodes.enqueue(None, launch, pool.load(), &config.local_host);
         let mut timers = BTreeMap::new();
         if let Some(limit) = config.time_limit {
-            timers.insert(Timer::TimeLimit, now + limit);
+            timers.insert(TimerKind::TimeLimit, now + limit);
         }
         let is_remote = |host: String| !config.local_host.includes(&host);
         if config.shows_progress && launch.hosts().iter().any(is_remote) {
-            timers.insert(Timer::Progress, now + PROGRESS_AFTER);
+            timers.insert(TimerKind::Progress, now + PROGRESS_AFTER);
         }
         Self {
             config,
@@ -134,9 +134,9 @@ impl Supervisor {
         if self.actions.is_empty() {
             if let Some(start) = self.nodes.start_next() {
                 self.timers
-                    .insert(Timer::StallNotice, now + self.config.stall_notice);
+                    .insert(TimerKind::StallNotice, now + self.config.stall_notice);
                 self.timers
-                    .insert(Timer::Connect, now + self.config.connect_limit);
+                    .insert(TimerKind::Connect, now + self.config.connect_limit);
                 return Some(Action::StartNode(start));
             }
             match self.phase {
@@ -157,7 +157,7 @@ impl Supervisor {
     /// Takes an event of the hub, or its failure. A spawn goes to [`Self::handle_spawn`] instead.
     pub fn handle_hub_event(&mut self, event: Result<HubEvent>, now: Instant) {
         match event {
-            Ok(HubEvent::Message(message)) => self.say(&message),
+            Ok(HubEvent::Message(message)) => self.print_message(&message),
             Ok(HubEvent::Output { to_stdout, text }) => {
                 let stream = if to_stdout {
                     Stream::Output
@@ -231,12 +231,12 @@ impl Supervisor {
             NodeReport::WaitingForFilter(filter) => {
                 if !self.has_named_filter {
                     self.has_named_filter = true;
-                    self.say(&format!(
+                    self.print_message(&format!(
                         "{host}: the ranks have exited; still waiting for {filter} to finish reading a pipe"
                     ));
                 }
             }
-            NodeReport::Warning(message) => self.say(&format!("{host}: {message}")),
+            NodeReport::Warning(message) => self.print_message(&format!("{host}: {message}")),
             NodeReport::Error { status, message } => {
                 self.handle_node_error(number, status, &message, now);
             }
@@ -252,9 +252,9 @@ impl Supervisor {
         if !ENDING_SIGNALS.contains(&signal) {
             self.command_all(&NodeCommand::Signal(signal));
             if signal == libc::SIGTSTP {
-                self.timers.insert(Timer::Suspend, now + SUSPEND_AFTER);
+                self.timers.insert(TimerKind::Suspend, now + SUSPEND_AFTER);
             } else if signal == libc::SIGCONT {
-                self.timers.remove(&Timer::Suspend);
+                self.timers.remove(&TimerKind::Suspend);
             }
             return;
         }
@@ -266,7 +266,7 @@ impl Supervisor {
         } else {
             self.command_all(&NodeCommand::Signal(signal));
             self.command_all(&NodeCommand::Signal(libc::SIGCONT));
-            self.timers.insert(Timer::Force, now + SIGNAL_LIMIT);
+            self.timers.insert(TimerKind::Force, now + SIGNAL_LIMIT);
         }
     }
 
@@ -291,33 +291,34 @@ impl Supervisor {
         while let Some((&timer, _)) = self.timers.iter().find(|(_, due)| **due <= now) {
             self.timers.remove(&timer);
             match timer {
-                Timer::TimeLimit => {
+                TimerKind::TimeLimit => {
                     self.end(TIMED_OUT, "the job reached its time limit (--timeout)", now);
                 }
-                Timer::StallNotice => self.name_slow_host(),
-                Timer::Connect => {
+                TimerKind::StallNotice => self.name_slow_host(),
+                TimerKind::Connect => {
                     for number in self.nodes.silent() {
                         let message = "the launch agent did not answer in time (--node-timeout)";
                         self.handle_node_error(number, 1, message, now);
                     }
                 }
-                Timer::Force => self.end(128 + self.interrupted.unwrap_or(0), "", now),
+                TimerKind::Force => self.end(128 + self.interrupted.unwrap_or(0), "", now),
                 // Output is not thrown away for being read slowly, unless a signal asked us to stop.
-                Timer::Abandon | Timer::AbandonSpawn(_)
+                TimerKind::Abandon | TimerKind::AbandonSpawn(_)
                     if output_is_active && self.interrupted.is_none() =>
                 {
                     self.timers.insert(timer, now + STOP_LIMIT);
                 }
-                Timer::Abandon => {
+                TimerKind::Abandon => {
                     if self.phase == Phase::Running {
                         self.disconnect_nodes(|_| true);
                     }
                     self.enter_next_phase();
-                    self.timers.insert(Timer::Abandon, now + ABANDONED_LIMIT);
+                    self.timers
+                        .insert(TimerKind::Abandon, now + ABANDONED_LIMIT);
                 }
-                Timer::AbandonSpawn(id) => self.disconnect_nodes(|spawn| spawn == Some(id)),
-                Timer::Progress => self.show_progress(now),
-                Timer::Suspend => self.actions.push_back(Action::Suspend),
+                TimerKind::AbandonSpawn(id) => self.disconnect_nodes(|spawn| spawn == Some(id)),
+                TimerKind::Progress => self.show_progress(now),
+                TimerKind::Suspend => self.actions.push_back(Action::Suspend),
             }
         }
         if self
@@ -379,7 +380,7 @@ impl Supervisor {
     fn stop_spawn(&mut self, id: u64, now: Instant) {
         self.stop_nodes(|spawn| spawn == Some(id));
         self.timers
-            .insert(Timer::AbandonSpawn(id), now + STOP_LIMIT);
+            .insert(TimerKind::AbandonSpawn(id), now + STOP_LIMIT);
         self.retry_spawns(now);
     }
 
@@ -401,12 +402,12 @@ impl Supervisor {
             return;
         }
         self.verdict = Some(status);
-        self.say(message);
+        self.print_message(message);
         self.waiting_spawns.clear();
         self.stop_nodes(|_| true);
         let message = message.into();
         self.actions.push_back(Action::EndHub { status, message });
-        self.timers.insert(Timer::Abandon, now + STOP_LIMIT);
+        self.timers.insert(TimerKind::Abandon, now + STOP_LIMIT);
     }
 
     fn disconnect_nodes(&mut self, is_chosen: impl Fn(Option<u64>) -> bool) {
@@ -450,7 +451,7 @@ impl Supervisor {
             return 0;
         };
         if self.interrupted.is_none() {
-            self.say(&failure.message);
+            self.print_message(&failure.message);
         }
         status::for_exit(failure.status)
     }
@@ -460,7 +461,7 @@ impl Supervisor {
         if self.verdict.is_none()
             && let Some(message) = self.nodes.describe_stall()
         {
-            self.say(&message);
+            self.print_message(&message);
         }
     }
 
@@ -468,7 +469,8 @@ impl Supervisor {
         let line = self.nodes.describe_progress();
         let line = line.filter(|_| self.verdict.is_none());
         if line.is_some() {
-            self.timers.insert(Timer::Progress, now + PROGRESS_INTERVAL);
+            self.timers
+                .insert(TimerKind::Progress, now + PROGRESS_INTERVAL);
         }
         self.actions.push_back(Action::Progress(line));
     }
@@ -480,7 +482,7 @@ impl Supervisor {
         }
     }
 
-    fn say(&mut self, message: &str) {
+    fn print_message(&mut self, message: &str) {
         if !message.is_empty() {
             self.actions
                 .push_back(Action::Print(Stream::Error, prefixed(message).into()));

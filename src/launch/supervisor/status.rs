@@ -7,7 +7,7 @@ use nix::sys::signal::Signal;
 use crate::job::{Exit, Rank};
 
 #[derive(Clone, Debug)]
-pub struct Failure {
+pub struct FailedExit {
     /// `None` for the ranks that the job started with.
     spawn: Option<u64>,
     pub status: i32,
@@ -18,13 +18,13 @@ pub struct Failure {
 #[derive(Default)]
 pub struct Failures {
     /// The first failure of each namespace, oldest first.
-    failures: Vec<Failure>,
+    failures: Vec<FailedExit>,
     /// The spawns whose ranks' own statuses do not count.
     replaced: BTreeSet<u64>,
 }
 
 impl Failures {
-    pub fn first(&self) -> Option<&Failure> {
+    pub fn first(&self) -> Option<&FailedExit> {
         self.failures.first()
     }
 
@@ -54,7 +54,7 @@ impl Failures {
     /// Counts `status` in place of the statuses of a spawn's ranks, whenever those arrive.
     pub fn replace_spawn(&mut self, id: u64, status: i32) {
         self.replaced.insert(id);
-        let failure = Failure {
+        let failure = FailedExit {
             spawn: Some(id),
             status,
             message: String::new(),
@@ -69,7 +69,7 @@ impl Failures {
     fn add(&mut self, spawn: Option<u64>, status: i32, message: String) {
         let is_first = self.failures.iter().all(|old| old.spawn != spawn);
         if is_first && !self.is_replaced(spawn) {
-            self.failures.push(Failure {
+            self.failures.push(FailedExit {
                 spawn,
                 status,
                 message,

@@ -41,7 +41,7 @@ impl Job {
         }
     }
 
-    /// The same on `n1` and `n2`, as nodes 0 and 1, with both ranks running.
+    /// A job on `n1` and `n2`, as nodes 0 and 1, with both ranks running.
     fn running(time_limit: Option<Duration>) -> Self {
         let mut job = Self::new("n[1-2]", time_limit);
         job.actions();

@@ -8,7 +8,7 @@ use crate::error::{ErrorKind, Result};
 use crate::pmi::attributes::{self, JOB_NAME_BUFFER, KEY_BUFFER, VALUE_BUFFER};
 use crate::pmi::names::{FALSE, TRUE, field};
 use crate::pmi::request::{Outcome, Pending, Request};
-use crate::pmi::wire::{Dialect, Message};
+use crate::pmi::wire::{Dialect, PmiMessage};
 use crate::pmix::value::Value;
 
 pub fn handle_get_maxes(request: &mut Request<'_>) -> Result<Outcome> {
@@ -86,7 +86,7 @@ pub fn handle_value(request: &mut Request<'_>, reply: Reply) -> Result<Outcome> 
 }
 
 /// The reply to a get that has found this value.
-pub fn found(request: &Request<'_>, value: impl AsRef<[u8]>) -> Message {
+pub fn found(request: &Request<'_>, value: impl AsRef<[u8]>) -> PmiMessage {
     let mut reply = request.success();
     if reply.dialect == Dialect::Two {
         reply = reply.with(field::FOUND, TRUE);

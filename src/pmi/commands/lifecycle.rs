@@ -4,17 +4,17 @@ use crate::client::call::Call;
 use crate::error::Result;
 use crate::pmi::names::{FALSE, SET, field};
 use crate::pmi::request::{Outcome, Pending, Request};
-use crate::pmi::wire::{Dialect, Message};
+use crate::pmi::wire::{Dialect, PmiMessage};
 
 /// What a PMI-1 client sends first on a port. It is told what it would else read from variables.
 pub fn handle_init_ack(request: &mut Request<'_>) -> Result<Outcome> {
-    request.send(&Message::new(Dialect::One, request.message.command()));
+    request.send(&PmiMessage::new(Dialect::One, request.message.command()));
     for (name, value) in [
         (field::SIZE, request.here.namespace.layout.size()),
         (field::RANK, request.rank.0),
         (field::PMI1_DEBUG, 0),
     ] {
-        request.send(&Message::new(Dialect::One, SET).with(name, value.to_string()));
+        request.send(&PmiMessage::new(Dialect::One, SET).with(name, value.to_string()));
     }
     Ok(Outcome::NoReply)
 }

@@ -21,11 +21,11 @@ pub struct Rings(u64);
 #[derive(Debug)]
 pub struct PendingRing {
     round: u64,
-    awaited: Step,
+    awaited: RingStage,
 }
 
 #[derive(Debug)]
-enum Step {
+enum RingStage {
     Fence,
     Left,
     Right { left: Bytes },
@@ -46,7 +46,7 @@ pub fn handle_ring(request: &mut Request<'_>, rings: &mut Rings) -> Result<Outco
     };
     let pending = PendingRing {
         round,
-        awaited: Step::Fence,
+        awaited: RingStage::Fence,
     };
     Ok(Outcome::Call(Call::Fence(fence), Pending::Ring(pending)))
 }
@@ -62,9 +62,9 @@ pub fn handle_step(
     let value = value_of(&answer).unwrap_or_default();
     // What a rank gets from its left is what that neighbour offers to its right.
     let (distance, side, awaited) = match ring.awaited {
-        Step::Fence => (size - 1, field::RING_RIGHT, Step::Left),
-        Step::Left => (1, field::RING_LEFT, Step::Right { left: value }),
-        Step::Right { left } => {
+        RingStage::Fence => (size - 1, field::RING_RIGHT, RingStage::Left),
+        RingStage::Left => (1, field::RING_LEFT, RingStage::Right { left: value }),
+        RingStage::Right { left } => {
             let reply = request
                 .success()
                 .with(field::RING_PLACE, request.rank.to_string())

@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::limits;
 use crate::pmi::names::field;
 use crate::pmi::request::{Outcome, Pending, Request};
-use crate::pmi::wire::{Dialect, Message};
+use crate::pmi::wire::{Dialect, PmiMessage};
 
 /// A spawn whose last message has not come yet.
 #[derive(Debug, Default)]
@@ -56,7 +56,7 @@ pub fn handle_spawned(request: &mut Request<'_>, answer: Answer) -> Result<Outco
     Ok(Outcome::Reply(reply))
 }
 
-fn add_programs(spawn: &mut Spawn, message: &Message) {
+fn add_programs(spawn: &mut Spawn, message: &PmiMessage) {
     let begins_program = match message.dialect {
         Dialect::One => field::PMI1_PROGRAM,
         Dialect::Two => field::PMI2_PROGRAM,

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::fence::Connections;
+use super::fence::ConnectedSets;
 use crate::client::call::{Call, KeyValue, Scope};
 use crate::error::{Result, invalid};
 use crate::limits;
@@ -13,7 +13,7 @@ use crate::pmix::request::{Handled, Outcome, Request};
 use crate::pmix::value::Info;
 
 /// `PMIx_Commit`: any number of scopes, each followed by a buffer of keys and values.
-pub fn handle_commit(request: &mut Request<'_>, connections: &mut Connections) -> Handled {
+pub fn handle_commit(request: &mut Request<'_>, connections: &mut ConnectedSets) -> Handled {
     let reader = &mut request.reader;
     let mut entries = Vec::new();
     while !reader.rest.is_empty() {

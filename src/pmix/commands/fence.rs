@@ -24,7 +24,7 @@ use crate::pmix::value::{Info, is_set};
 pub fn handle_fence(
     request: &mut Request<'_>,
     groups: &Groups,
-    connections: &mut Connections,
+    connections: &mut ConnectedSets,
 ) -> Handled {
     let fence = read_fence(request, Operation::Plain, groups)?;
     if connections.is_open_mpi && connections.remove(&fence.participants) {
@@ -68,7 +68,7 @@ pub fn encode_connected(
 pub fn handle_disconnect(
     request: &mut Request<'_>,
     groups: &Groups,
-    connections: &mut Connections,
+    connections: &mut ConnectedSets,
     cache: &mut ClientCache,
 ) -> Handled {
     let fence = read_fence(request, Operation::Disconnect, groups)?;
@@ -144,13 +144,13 @@ fn other_namespaces(participants: &Participants, here: &NodeInfo) -> BTreeSet<Na
 /// ranks that connected (`ompi_dpm_disconnect` in `ompi/dpm/dpm.c`). When such a fence is over, we
 /// report to the node that the rank has disconnected.
 #[derive(Debug, Default)]
-pub struct Connections {
+pub struct ConnectedSets {
     is_open_mpi: bool,
     open: Vec<Participants>,
     bytes: usize,
 }
 
-impl Connections {
+impl ConnectedSets {
     /// Every rank of Open MPI commits its addresses, under keys such as `btl.tcp.5.0`.
     pub fn handle_committed_key(&mut self, key: &[u8]) {
         const FRAMEWORKS: [&[u8]; 3] = [b"btl.", b"pml.", b"mtl."];

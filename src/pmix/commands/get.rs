@@ -34,6 +34,8 @@ pub struct PendingGet {
 pub fn handle_get(request: &mut Request<'_>, groups: &Groups, cache: &ClientCache) -> Handled {
     let reader = &mut request.reader;
     let asked = (reader.item()?.text()?, reader.item()?.rank()?);
+    // `Request::directives` needs a list of the keys that are served, and a get has none: its infos
+    // include qualifiers, whose keys the caller chooses, and directives that libpmix serves itself.
     let directives = reader.infos()?;
     let mut key = None;
     if !reader.rest.is_empty() {

@@ -9,15 +9,15 @@ mod recorded;
 use super::codec::{Encoding, Writer};
 use super::constants::{Command, rank, status, tag};
 use super::value::{Info, Value};
-use super::{Session, Shared, death_notification, framing, keys, may_be_cached};
+use super::{EncodingCache, Session, death_notification, framing, keys, may_be_cached};
 use crate::client::call::{Answer, Call};
 use crate::client::testing::{Harness, child, first_node_of, job};
 use crate::error::ErrorKind;
 use crate::job::Rank;
 use crate::pmix::constants::{data_type, scope};
 
-fn new_shared() -> Shared {
-    Shared::new(&crate::Settings::default())
+fn new_shared() -> EncodingCache {
+    EncodingCache::new(&crate::Settings::default())
 }
 
 /// The hello of rank 0 of `job`, which ends with these bytes.
@@ -28,7 +28,7 @@ fn hello(tail: &[u8]) -> Vec<u8> {
 }
 
 /// A libpmix 5 that has joined a job of two ranks.
-fn joined(shared: &Shared) -> Harness {
+fn joined(shared: &EncodingCache) -> Harness {
     let mut client = Harness::new(Session::new(shared), job(&[0, 1]));
     client.send(&hello(b"5.0.8\0v41\0\x01")).unwrap();
     client.answer(Ok(Answer::Done));

@@ -6,7 +6,7 @@ use crate::client::testing::{Harness, job};
 use crate::error::ErrorKind;
 use crate::job::{NodeId, Rank};
 use crate::pmix::value::Value;
-use crate::pmix::{Session, Shared};
+use crate::pmix::{EncodingCache, Session};
 use crate::settings::Settings;
 
 const STACKS: [(&str, &str); 4] = [
@@ -21,7 +21,7 @@ fn check(settings: &Settings, nodes: u32, size: u32, ranks: &[u32], how: &str) {
     let placement: Vec<_> = (0..size).map(|rank| rank % nodes).collect();
     let mut namespace = job(&placement);
     namespace.layout = namespace.layout.with_programs(&[size / 2; 2]).unwrap();
-    let shared = Shared::new(settings);
+    let shared = EncodingCache::new(settings);
     for (release, stack) in STACKS {
         for rank in ranks {
             let mut client = Harness::new(Session::new(&shared), namespace.clone());

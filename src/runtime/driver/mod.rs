@@ -47,7 +47,7 @@ impl<R: Role> Driver<R> {
         Ok(outcome)
     }
 
-    /// The same, for work that queues a message to a rank. In a [`Burst`], that is held back for a moment.
+    /// Runs work that queues a message to a rank. In a [`Burst`], that is held back for a moment.
     pub fn send<T>(
         &self,
         rank: u32,
@@ -125,7 +125,7 @@ impl<R: Role> Driver<R> {
         }
     }
 
-    /// The same, but a [`Self::wake`] does not end it.
+    /// A wait that [`Self::wake`] does not end.
     pub fn wait_ignoring_wakes<T>(
         &self,
         timeout: Option<Duration>,

@@ -63,7 +63,7 @@ impl Site {
 }
 
 /// The blocks of the manual, of which each test below runs its share.
-fn manual() -> [String; 7] {
+fn manual() -> [String; 9] {
     commands_of("install.md")
         .try_into()
         .expect("a test for each block")
@@ -93,7 +93,7 @@ fn the_debian_package_puts_the_plugin_where_slurm_finds_it() {
 
 #[test]
 fn make_install_serves_users_and_c_programs_and_uninstall_removes_it_all() {
-    let [_, _, install, build_peer, stage_and_uninstall, ..] = manual();
+    let [_, _, install, build_peer, uninstall, stage, unstage, ..] = manual();
     let site = Site::new(Cluster::hosts(1));
     site.run(&install);
     site.runs_an_mpi_job("/usr/local/bin/rollcall");
@@ -107,7 +107,8 @@ fn make_install_serves_users_and_c_programs_and_uninstall_removes_it_all() {
         Stack::OPENMPI.program("mpi_hello")
     );
     assert_eq!(site.run(&launch), "ok hello");
-    site.run(&stage_and_uninstall);
+    site.run(&stage);
+    site.run(&uninstall);
     assert_eq!(
         site.run("find /run/layers/usr/upper ! -type d ! -type c"),
         ""
@@ -129,6 +130,8 @@ fn make_install_serves_users_and_c_programs_and_uninstall_removes_it_all() {
             "{part} in {staged}"
         );
     }
+    site.run(&unstage);
+    assert_eq!(site.run("find staged ! -type d"), "");
     site.run("make install PREFIX='/tmp/a b'; eval \"cc examples/peer.c -o peer $(PKG_CONFIG_PATH='/tmp/a b/lib/pkgconfig' pkg-config --cflags --libs rollcall)\"");
 }
 

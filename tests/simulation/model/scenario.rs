@@ -25,7 +25,7 @@ pub struct Scenario {
 pub enum Fault {
     /// Some of this machine's connections are reset, and lose what is in flight.
     Reset(NodeId),
-    /// The same, but the other ends only find out through their keep-alive.
+    /// Some of this machine's connections are reset, but the other ends only find out through their keep-alive.
     HalfOpen(NodeId),
     /// Some of its connections deliver nothing for this long.
     Delay(NodeId, Duration),

@@ -135,7 +135,7 @@ impl Symptom {
             let effect = "rollcall connects the other way, but an MPI library may not";
             (effect, OPEN_PORTS)
         } else {
-            let effect = "rollcall sends its own data through srun or the launcher, but an MPI library cannot";
+            let effect = "rollcall sends its own data through srun or rollcall run, but an MPI library cannot";
             (effect, OPEN_PORTS)
         }
     }

@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use rollcall::support::one_line;
+use rollcall::support::seconds;
 use rollcall::{Config, Path, PmiClient};
 use serde::Serialize;
 
@@ -22,7 +23,6 @@ use self::matrix::Matrix;
 use self::slurm::Slurm;
 use self::survey::Survey;
 use crate::console::{self, Stream};
-use crate::run::seconds;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -48,7 +48,7 @@ struct SettingInUse {
 }
 
 #[derive(Serialize)]
-struct Outcome {
+struct Checkup {
     host: String,
     version: &'static str,
     /// The worst of the findings.
@@ -96,7 +96,7 @@ pub fn doctor(options: &Options) -> Result<i32> {
         None => vec![Level::Ok.about("slurm", "not installed")],
     };
     all_findings.extend(findings);
-    let outcome = Outcome::new(&config, all_findings, matrices);
+    let outcome = Checkup::new(&config, all_findings, matrices);
     let text = if options.json {
         serde_json::to_string_pretty(&outcome)? + "\n"
     } else {
@@ -122,7 +122,7 @@ fn is_in_parallel_job() -> bool {
         .any(|name| std::env::var(name).is_ok_and(|count| count != "1"))
 }
 
-impl Outcome {
+impl Checkup {
     fn new(config: &Config, findings: Vec<Finding>, matrices: Vec<Matrix>) -> Self {
         let mut settings = Vec::new();
         for (setting, value, origin) in config.describe() {

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::finding::{Finding, Level};
 use super::report::{Attempt, HostReport, MAX_HOSTS_FOR_ALL_PAIRS, NO_ANSWER, Probe};
 use super::tcp;
-use crate::exchange::Exchange;
+use crate::exchange::PmiCollectives;
 
 /// No event announces a change of route, so it is read this often.
 const ROUTE_POLL_INTERVAL: Duration = Duration::from_millis(5);
@@ -47,7 +47,7 @@ impl Survey<'_> {
         let arrived = Instant::now();
         launcher.barrier()?;
         let waited = arrived.elapsed();
-        let mut exchange = Exchange::new(launcher)?;
+        let mut exchange = PmiCollectives::new(launcher)?;
         let placement = exchange.placement()?;
         let leaders = Leaders::new(&placement.hosts, exchange.rank);
 
@@ -90,19 +90,19 @@ impl Survey<'_> {
 
     fn probe_tcp(
         &self,
-        exchange: &mut Exchange,
+        exchange: &mut PmiCollectives,
         leaders: &Leaders,
         own_addresses: &[IpAddr],
     ) -> Result<BTreeMap<usize, Probe>> {
         let (mut server, mut hosts) = (None, Vec::new());
         if let Some(own) = leaders.own {
             let ports = self.config.settings().ports.clone();
-            server = Some(tcp::Server::start(own_addresses, ports)?);
+            server = Some(tcp::ProbeTarget::start(own_addresses, ports)?);
             hosts = partners(own, leaders.ranks.len());
         }
         let ranks = hosts.iter().map(|host| leaders.ranks[*host]);
         let servers = exchange.gather(server.as_ref(), ranks)?;
-        let client = tcp::Client {
+        let client = tcp::Prober {
             own_addresses,
             wait: self.wait,
             watch: self.watch,
@@ -112,7 +112,7 @@ impl Survey<'_> {
 
     fn probe_ucx(
         &self,
-        exchange: &mut Exchange,
+        exchange: &mut PmiCollectives,
         leaders: &Leaders,
         probes: &mut BTreeMap<usize, Probe>,
     ) -> Result<()> {

@@ -15,14 +15,14 @@ const PING_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Where one host's doctor listens.
 #[derive(Serialize, Deserialize)]
-pub struct Server {
+pub struct ProbeTarget {
     addresses: Vec<SocketAddr>,
     /// A random number that it sends first, so that a caller knows who answered.
     token: u64,
 }
 
 /// What this host tries the others with.
-pub struct Client<'a> {
+pub struct Prober<'a> {
     pub own_addresses: &'a [IpAddr],
     /// How long a connection may take.
     pub wait: Duration,
@@ -37,7 +37,7 @@ pub fn bind(address: IpAddr, ports: Option<RangeInclusive<u16>>) -> Option<TcpLi
         .find_map(|port| TcpListener::bind((address, port)).ok())
 }
 
-impl Server {
+impl ProbeTarget {
     /// Answers on each address, until the process ends.
     pub fn start(addresses: &[IpAddr], ports: Option<RangeInclusive<u16>>) -> Result<Self> {
         let token = getrandom::u64()?;
@@ -71,9 +71,9 @@ fn echo(mut caller: &TcpStream, token: u64) -> io::Result<()> {
     Ok(())
 }
 
-impl Client<'_> {
+impl Prober<'_> {
     /// Connects to every address of every server at once, and watches the connections that work.
-    pub fn probe_all(&self, servers: &[Server]) -> Vec<Probe> {
+    pub fn probe_all(&self, servers: &[ProbeTarget]) -> Vec<Probe> {
         let mut probes: Vec<_> = servers.iter().map(|_| Probe::default()).collect();
         std::thread::scope(|scope| {
             let mut threads = Vec::new();

@@ -24,7 +24,7 @@ impl FileId {
 
 /// The process group that a rank leads.
 #[derive(Clone, Copy)]
-pub struct RankGroup {
+pub struct ProcessGroup {
     pub rank: Rank,
     pub has_exited: bool,
     /// What the rank was started with.
@@ -33,27 +33,27 @@ pub struct RankGroup {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
+pub enum ProcessRole {
     /// It reads a pipe, as the `gzip` of `app > >(gzip >out)` does, or it was started by one that does.
     /// It has work to finish once the rank has exited.
     Filter,
     /// It can still write to the rank's output.
     Writer,
-    /// Neither.
+    /// It is no filter, and cannot write to the rank's output.
     Other,
 }
 
 /// A live process in a rank's group.
-pub struct Member {
+pub struct GroupProcess {
     pub pid: Pid,
     pub group: Pid,
-    pub role: Role,
+    pub role: ProcessRole,
     rank: Rank,
     parent: Pid,
     name: String,
 }
 
-impl fmt::Display for Member {
+impl fmt::Display for GroupProcess {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let name = one_line(&self.name);
         write!(
@@ -65,7 +65,7 @@ impl fmt::Display for Member {
 }
 
 /// The members of these groups, by ascending id. This makes a system call for every process of the machine.
-pub fn members(groups: &BTreeMap<Pid, RankGroup>) -> Vec<Member> {
+pub fn members(groups: &BTreeMap<Pid, ProcessGroup>) -> Vec<GroupProcess> {
     let mut members = Vec::new();
     if groups.is_empty() {
         return members;
@@ -86,11 +86,11 @@ pub fn members(groups: &BTreeMap<Pid, RankGroup>) -> Vec<Member> {
         if process.session != session || (pid == id && group.has_exited) {
             reused.insert(id);
         }
-        members.push(Member {
+        members.push(GroupProcess {
             pid,
             group: id,
             role: if pid == id {
-                Role::Writer
+                ProcessRole::Writer
             } else {
                 role_of(pid, group)
             },
@@ -109,8 +109,8 @@ fn all_processes() -> impl Iterator<Item = Pid> {
     entries.filter_map(|entry| Some(Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)))
 }
 
-fn role_of(pid: Pid, group: &RankGroup) -> Role {
-    let mut role = Role::Other;
+fn role_of(pid: Pid, group: &ProcessGroup) -> ProcessRole {
+    let mut role = ProcessRole::Other;
     let descriptors = std::fs::read_dir(format!("/proc/{pid}/fd"));
     for entry in descriptors.into_iter().flatten().flatten() {
         let link = entry.path();
@@ -119,9 +119,9 @@ fn role_of(pid: Pid, group: &RankGroup) -> Role {
         };
         let id = Some(FileId(file.dev(), file.ino()));
         if group.outputs.contains(&id) {
-            role = Role::Writer;
+            role = ProcessRole::Writer;
         } else if file.file_type().is_fifo() && id != group.input && is_filter_input(&link) {
-            return Role::Filter;
+            return ProcessRole::Filter;
         }
     }
     role
@@ -137,17 +137,17 @@ fn is_filter_input(link: &Path) -> bool {
     is_read_only && (link.ends_with("0") || has_name)
 }
 
-fn mark_descendants_of_filters(members: &mut [Member]) {
+fn mark_descendants_of_filters(members: &mut [GroupProcess]) {
     let mut parents: BTreeSet<_> = members
         .iter()
-        .filter(|member| member.role == Role::Filter)
+        .filter(|member| member.role == ProcessRole::Filter)
         .map(|member| member.pid)
         .collect();
     while !parents.is_empty() {
         let mut children = BTreeSet::new();
         for member in members.iter_mut() {
-            if member.role != Role::Filter && parents.contains(&member.parent) {
-                member.role = Role::Filter;
+            if member.role != ProcessRole::Filter && parents.contains(&member.parent) {
+                member.role = ProcessRole::Filter;
                 children.insert(member.pid);
             }
         }

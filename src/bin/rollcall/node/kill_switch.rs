@@ -45,7 +45,7 @@ impl KillSwitch {
 
 /// The switches of one node. Dropping this closes them all.
 ///
-/// They are parked: sent into a socket that nobody reads. There they stay open until the socket closes, and take no
+/// The switches are parked: sent into a socket that nobody reads. There they stay open until it closes, and take no
 /// place in our table of descriptors. Those that cannot be parked are simply held.
 #[derive(Default)]
 pub struct KillSwitches {

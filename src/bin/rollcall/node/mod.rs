@@ -24,7 +24,7 @@ use rollcall::launch::agent::{NodeCommand, NodeReport, NodeSpec};
 use rollcall::{Exit, Node, NodeEvent, Rank};
 
 pub use self::binding::cpus;
-use self::groups::RankGroup;
+use self::groups::ProcessGroup;
 use self::kill_switch::KillSwitch;
 use self::output::{Ending, Sink};
 use self::runner::Runner;
@@ -47,7 +47,7 @@ enum Event {
     /// The hub has answered, or will not.
     Registered(Box<rollcall::Result<Node>>),
     Node(rollcall::Result<NodeEvent>),
-    Started(Pid, RankGroup, KillSwitch),
+    Started(Pid, ProcessGroup, KillSwitch),
     NotStarted(anyhow::Error),
     Exited(Rank, Exit),
     InputTaken,

@@ -32,12 +32,12 @@ const PROMPT_DELAY: u16 = 100;
 const LAST_ROUNDS: u32 = 64;
 
 /// One output of one rank.
-pub struct Source {
+pub struct RankOutput {
     descriptor: OwnedFd,
     lines: Lines,
 }
 
-impl Source {
+impl RankOutput {
     /// Also returns the end that the rank writes to.
     pub fn open(rank: Rank, stream: Stream, spec: &NodeSpec) -> nix::Result<(Self, OwnedFd)> {
         let options = &spec.options;
@@ -143,7 +143,7 @@ pub enum Ending {
 /// Forwards until every source has ended, or until the other end of `finish` is closed and what was written by then
 /// is out.
 pub fn forward(
-    sources: Vec<Source>,
+    sources: Vec<RankOutput>,
     finish: OwnedFd,
     prompts: bool,
     sink: Sink,

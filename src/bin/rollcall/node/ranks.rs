@@ -8,7 +8,7 @@ use nix::unistd::Pid;
 use rollcall::Rank;
 use rollcall::launch::agent::NodeReport;
 
-use super::groups::{self, Member, RankGroup, Role};
+use super::groups::{self, GroupProcess, ProcessGroup, ProcessRole};
 use super::kill_switch::{KillSwitch, KillSwitches};
 
 /// How long a process has between SIGTERM and SIGKILL.
@@ -43,10 +43,10 @@ struct Lingering {
 }
 
 #[derive(Default)]
-pub struct RankProcesses {
+pub struct RunningRanks {
     running: BTreeMap<Rank, Pid>,
     /// The groups that may have members, by their id.
-    groups: BTreeMap<Pid, RankGroup>,
+    groups: BTreeMap<Pid, ProcessGroup>,
     switches: KillSwitches,
     /// The step that was taken last, and when the first was.
     stopping: Option<(StopStage, Instant)>,
@@ -57,12 +57,12 @@ pub struct RankProcesses {
     reports: Vec<NodeReport>,
 }
 
-impl RankProcesses {
+impl RunningRanks {
     pub fn set_stall_notice(&mut self, stall_notice: Duration) {
         self.stall_notice = stall_notice;
     }
 
-    pub fn handle_start(&mut self, pid: Pid, group: RankGroup, switch: KillSwitch) {
+    pub fn handle_start(&mut self, pid: Pid, group: ProcessGroup, switch: KillSwitch) {
         self.running.insert(group.rank, pid);
         self.groups.insert(pid, group);
         self.switches.add(switch);
@@ -160,7 +160,7 @@ impl RankProcesses {
             }
             StopStage::Draining => {
                 let members = groups::members(&self.groups);
-                let filters = with_role(&members, Role::Filter);
+                let filters = with_role(&members, ProcessRole::Filter);
                 self.signal_and_name(
                     &filters,
                     Signal::SIGTERM,
@@ -186,7 +186,7 @@ impl RankProcesses {
 
     fn signal_all_but_filters(&self, signals: &[Signal]) {
         let members = groups::members(&self.groups);
-        let with_filters: BTreeSet<_> = with_role(&members, Role::Filter)
+        let with_filters: BTreeSet<_> = with_role(&members, ProcessRole::Filter)
             .iter()
             .map(|filter| filter.group)
             .collect();
@@ -198,7 +198,7 @@ impl RankProcesses {
                 let _ = killpg(*group, *signal);
             }
             for member in &members {
-                let is_spared = member.role == Role::Filter && *signal != Signal::SIGCONT;
+                let is_spared = member.role == ProcessRole::Filter && *signal != Signal::SIGCONT;
                 if with_filters.contains(&member.group) && !is_spared {
                     let _ = kill(member.pid, *signal);
                 }
@@ -217,7 +217,7 @@ impl RankProcesses {
             has_named_filter: false,
         });
         let suspects = std::mem::take(&mut lingering.suspects);
-        for member in with_role(&members, Role::Other) {
+        for member in with_role(&members, ProcessRole::Other) {
             if suspects.contains(&member.pid) {
                 let _ = kill(member.pid, Signal::SIGKILL);
             }
@@ -225,7 +225,7 @@ impl RankProcesses {
         }
         let waited = now - lingering.since;
         if waited >= WRITER_LIMIT {
-            let writers = with_role(&members, Role::Writer);
+            let writers = with_role(&members, ProcessRole::Writer);
             self.signal_and_name(
                 &writers,
                 Signal::SIGKILL,
@@ -235,7 +235,7 @@ impl RankProcesses {
         }
         if waited >= self.stall_notice
             && !lingering.has_named_filter
-            && let Some(filters) = describe(&with_role(&members, Role::Filter))
+            && let Some(filters) = describe(&with_role(&members, ProcessRole::Filter))
         {
             lingering.has_named_filter = true;
             self.reports.push(NodeReport::WaitingForFilter(filters));
@@ -249,7 +249,7 @@ impl RankProcesses {
 
     fn signal_and_name(
         &mut self,
-        members: &[&Member],
+        members: &[&GroupProcess],
         signal: Signal,
         reason: &str,
         after: Duration,
@@ -269,14 +269,14 @@ impl RankProcesses {
     }
 }
 
-fn with_role(members: &[Member], role: Role) -> Vec<&Member> {
+fn with_role(members: &[GroupProcess], role: ProcessRole) -> Vec<&GroupProcess> {
     members
         .iter()
         .filter(|member| member.role == role)
         .collect()
 }
 
-fn describe(members: &[&Member]) -> Option<String> {
+fn describe(members: &[&GroupProcess]) -> Option<String> {
     match members {
         [] => None,
         [only] => Some(only.to_string()),

@@ -16,9 +16,9 @@ use rollcall::{Config, Node, NodeEvent};
 
 use super::Event;
 use super::executable::Unrunnable;
-use super::output::{self, Ending, Sink, Source};
+use super::output::{self, Ending, RankOutput, Sink};
 use super::process::STARTER_THREADS;
-use super::ranks::{GRACE, RankProcesses, WRITER_LIMIT};
+use super::ranks::{GRACE, RunningRanks, WRITER_LIMIT};
 use super::start::PendingRanks;
 use crate::console;
 use crate::threads::{background, background_io};
@@ -27,7 +27,7 @@ pub struct Runner<'a> {
     sender: Sender<Event>,
     events: Receiver<Event>,
     report: &'a dyn Fn(NodeReport),
-    ranks: RankProcesses,
+    ranks: RunningRanks,
     /// Ranks that have been handed to a starter thread, which has not answered yet.
     starting: usize,
     /// Takes what the first rank is to read.
@@ -49,7 +49,7 @@ impl<'a> Runner<'a> {
             sender,
             events,
             report,
-            ranks: RankProcesses::default(),
+            ranks: RunningRanks::default(),
             starting: 0,
             input: None,
             is_forwarding: false,
@@ -159,7 +159,7 @@ impl<'a> Runner<'a> {
     /// Once the result is closed, the output's thread waits for no more.
     fn forward_output(
         &mut self,
-        sources: Vec<Source>,
+        sources: Vec<RankOutput>,
         spec: &NodeSpec,
         sink: Sink,
     ) -> Result<PipeWriter> {

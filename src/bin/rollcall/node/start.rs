@@ -14,9 +14,9 @@ use rollcall::launch::agent::NodeSpec;
 use rollcall::{Node, Rank};
 
 use super::executable::Executable;
-use super::groups::{FileId, RankGroup};
+use super::groups::{FileId, ProcessGroup};
 use super::kill_switch::KillSwitch;
-use super::output::Source;
+use super::output::RankOutput;
 use super::process::{self, RankCommand};
 use super::{Event, binding, variables};
 use crate::children;
@@ -30,7 +30,7 @@ pub struct PendingRanks {
     /// For the others.
     no_input: Arc<OwnedFd>,
     /// The outputs of those that have left the queue.
-    sources: Vec<Source>,
+    sources: Vec<RankOutput>,
 }
 
 impl PendingRanks {
@@ -73,7 +73,7 @@ impl PendingRanks {
             .queue
             .pop_front()
             .ok_or_else(|| anyhow!("every rank has started"))?;
-        let mut open = |stream| match Source::open(rank, stream, spec) {
+        let mut open = |stream| match RankOutput::open(rank, stream, spec) {
             Ok((source, writer)) => {
                 self.sources.push(source);
                 Ok(writer)
@@ -104,14 +104,14 @@ impl PendingRanks {
         process::on_starter_thread(move || start(rank, process, &events))
     }
 
-    pub fn into_sources(self) -> Vec<Source> {
+    pub fn into_sources(self) -> Vec<RankOutput> {
         self.sources
     }
 }
 
 fn start(rank: Rank, process: RankCommand, events: &Sender<Event>) {
     let executable = process.executable.clone();
-    let group = RankGroup {
+    let group = ProcessGroup {
         rank,
         has_exited: false,
         input: FileId::of(process.stdin.as_fd()),

@@ -102,7 +102,8 @@ impl Flags {
         }
         while let Some(word) = take_flag(&mut rest) {
             let (name, _) = split_flag(word);
-            // The value of a further switch can stay: if it is none, it is a program.
+            // Skip each later flag and the values that it requires, to see whether a program follows. A word
+            // after a later switch is left: it is the program, or a yes or no with the program behind it.
             if let Some(flag) = find(&self.job, &name).or(find(&self.program, &name))
                 && required_values(flag) > 0
                 && self.respell(flag, word, &mut rest).is_err()

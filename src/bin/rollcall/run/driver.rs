@@ -40,7 +40,7 @@ enum Printing {
     Flush,
 }
 
-enum NodeHandle {
+enum StartedNode {
     Local(LocalNode),
     Remote(RemoteNode),
 }
@@ -55,7 +55,7 @@ struct Launcher {
     /// Each message lets the thread that reads standard input read one piece.
     input_credits: Option<Sender<()>>,
     /// By the supervisor's numbers.
-    nodes: BTreeMap<usize, NodeHandle>,
+    nodes: BTreeMap<usize, StartedNode>,
     /// The spawns that have been neither admitted nor failed.
     requests: BTreeMap<u64, Spawn>,
     /// By their spawn, with how many of their nodes are yet to be started.
@@ -167,12 +167,12 @@ impl Launcher {
                 }
             }
             Action::Command(number, command) => match self.nodes.get(&number) {
-                Some(NodeHandle::Local(node)) => node.command(command),
-                Some(NodeHandle::Remote(node)) => node.command(command),
+                Some(StartedNode::Local(node)) => node.command(command),
+                Some(StartedNode::Remote(node)) => node.command(command),
                 None => {}
             },
             Action::Disconnect(number) => {
-                if let Some(NodeHandle::Remote(node)) = self.nodes.get(&number) {
+                if let Some(StartedNode::Remote(node)) = self.nodes.get(&number) {
                     node.disconnect();
                 }
             }
@@ -268,10 +268,10 @@ impl Launcher {
             let _ = events.send(Event::Report(number, report));
         };
         let handle = if start.is_local {
-            NodeHandle::Local(LocalNode::start(spec, console::write, report)?)
+            StartedNode::Local(LocalNode::start(spec, console::write, report)?)
         } else {
             let launch_agent = &self.plan.launch_agent;
-            NodeHandle::Remote(RemoteNode::start(launch_agent, &start.host, &spec, report)?)
+            StartedNode::Remote(RemoteNode::start(launch_agent, &start.host, &spec, report)?)
         };
         self.nodes.insert(number, handle);
         Ok(())

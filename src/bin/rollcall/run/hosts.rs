@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, ensure};
 use rollcall::launch::agent::Binding;
 use rollcall::launch::hosts::{self, HostSlots};
-use rollcall::launch::placement::{Load, Mapping, Placement};
+use rollcall::launch::placement::{Load, MapBy, Mapping, Placement};
 use rollcall::launch::pool::{HostPool, LocalHost, SpawnPolicy};
 use rollcall::launch::slurm::counts_per_node;
 use rollcall::{HostList, Layout};
@@ -103,21 +103,15 @@ fn mapping(job: &JobOptions) -> Result<Mapping> {
     let Some(text) = &job.map_by else {
         return Ok(Mapping::Slot);
     };
+    let map_by: MapBy = text.parse()?;
     // Open MPI would alternate between sockets, and we bind to cores in their order.
-    let object = text
-        .split(':')
-        .next()
-        .unwrap_or_default()
-        .to_ascii_lowercase();
-    let spreads_within_node = matches!(
-        &*object,
-        "socket" | "package" | "numa" | "l3cache" | "l2cache"
-    );
-    ensure!(
-        !spreads_within_node || !matches!(job.bind_to, Binding::Core | Binding::Hwthread),
-        "--map-by {object} cannot be combined with this --bind-to: ranks take a node's cores in order"
-    );
-    Ok(text.parse()?)
+    if let Some(object) = map_by.spreads_over {
+        ensure!(
+            !matches!(job.bind_to, Binding::Core | Binding::Hwthread),
+            "--map-by {object} cannot be combined with this --bind-to: ranks take a node's cores in order"
+        );
+    }
+    Ok(map_by.mapping)
 }
 
 /// The hosts that a program's `--host` and `--hostfile` leave it, if it has either.
@@ -162,8 +156,10 @@ fn respell(mut list: Vec<HostSlots>, local_host: &LocalHost, local_name: &str) -
 fn simulated_nodes(nodes: u32, programs: &[ProgramOptions]) -> Vec<HostSlots> {
     let counts = programs.iter().filter_map(|program| program.ranks);
     let ranks: u64 = counts.map(u64::from).sum();
+    let (each, left_over) = (ranks / u64::from(nodes), ranks % u64::from(nodes));
     let node = |number| {
-        let share = (ranks + u64::from(nodes - number)) / u64::from(nodes);
+        // The first nodes take one of the ranks that are left over.
+        let share = each + u64::from(u64::from(number) <= left_over);
         HostSlots::new(format!("node{number}"), share.max(1) as u32)
     };
     (1..=nodes).map(node).collect()

@@ -16,7 +16,7 @@ use anyhow::Result;
 use rollcall::support::ranges;
 
 use self::hosts::JobHosts;
-pub use self::options::{Usage, seconds};
+pub use self::options::Usage;
 use self::plan::Plan;
 use crate::console::{self, Stream};
 

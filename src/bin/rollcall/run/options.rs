@@ -7,7 +7,7 @@ use std::time::Duration;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueHint, value_parser};
 use rollcall::launch::agent::Binding;
-use rollcall::support::limits;
+use rollcall::support::{limits, seconds};
 
 use crate::settings::SettingFlags;
 
@@ -117,16 +117,4 @@ pub struct JobOptions {
     _allow_run_as_root: bool,
     #[command(flatten)]
     pub settings: SettingFlags,
-}
-
-/// Reads a time that can be added to the clock.
-pub fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let number = text
-        .trim()
-        .parse()
-        .ok()
-        .filter(|number| (0.0..=1e9).contains(number));
-    number
-        .map(Duration::from_secs_f64)
-        .ok_or("expected a number of seconds")
 }

@@ -240,10 +240,10 @@ fn default_variables(job: &JobOptions, variables: &Variables, terminal: bool) ->
 
 fn configure(job: &JobOptions, variables: &Variables) -> Result<Config> {
     let mut config = Config::new();
-    // The hub and each node have a thread of ours that does nothing but wait on them.
-    config.set("thread", "no")?;
     // Flags go first so that a bad value is blamed on the flag, and not on the variable that it sets.
     job.settings.apply(&mut config)?;
+    // The hub and each node have a thread of ours that does nothing but wait on them.
+    config.set("thread", "no")?;
     config.read_variables(|name| lookup(variables, name)?.into_string().ok(), true)?;
     let is_default = config
         .describe()

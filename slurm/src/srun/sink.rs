@@ -3,18 +3,18 @@
 use std::io::{Write, stderr, stdout};
 use std::sync::Arc;
 
-use crate::api::{Role, Slurm, StepLog};
+use crate::api::{Slurm, SlurmProgram, StepLog};
 
-pub enum Console {
+pub enum OutputSink {
     /// srun's standard output and error.
     Terminal,
     /// Under `srun --async` the user has no terminal.
     DaemonLog(Arc<StepLog>),
 }
 
-impl Console {
+impl OutputSink {
     pub fn new(slurm: &Slurm, log: Arc<StepLog>) -> Self {
-        if slurm.role == Role::Srun {
+        if slurm.program == SlurmProgram::Srun {
             Self::Terminal
         } else {
             Self::DaemonLog(log)

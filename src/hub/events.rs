@@ -9,17 +9,17 @@ use crate::limits;
 use crate::util::text::one_line;
 
 #[derive(Debug, Default)]
-pub struct Console {
-    events: VecDeque<HubEvent>,
+pub struct EventQueue {
+    queue: VecDeque<HubEvent>,
     /// Hashes of the topics that have had their one message. Ranks choose some, at any length.
     topics: BTreeSet<u64>,
     has_ended: bool,
     is_finished: bool,
 }
 
-impl Console {
+impl EventQueue {
     pub fn push(&mut self, event: HubEvent) {
-        self.events.push_back(event);
+        self.queue.push_back(event);
     }
 
     pub fn message(&mut self, text: &str) {
@@ -65,11 +65,11 @@ impl Console {
     }
 
     pub fn has_events(&self) -> bool {
-        !self.events.is_empty()
+        !self.queue.is_empty()
     }
 
     pub fn poll_event(&mut self) -> Option<HubEvent> {
-        self.events.pop_front()
+        self.queue.pop_front()
     }
 
     fn is_new(&mut self, topic: &[u8]) -> bool {
@@ -90,15 +90,15 @@ mod tests {
 
     #[test]
     fn a_topic_is_printed_once_and_nothing_after_the_end() {
-        let mut console = Console::default();
-        console.warn("tcp", "first");
-        console.warn("tcp", "second");
-        assert!(console.end(3, "over") && !console.end(4, "again"));
-        console.warn("ucx", "late");
+        let mut events = EventQueue::default();
+        events.warn("tcp", "first");
+        events.warn("tcp", "second");
+        assert!(events.end(3, "over") && !events.end(4, "again"));
+        events.warn("ucx", "late");
         let end = HubEvent::End {
             status: 3,
             message: "over".into(),
         };
-        assert_eq!(console.events, [HubEvent::Message("first".into()), end]);
+        assert_eq!(events.queue, [HubEvent::Message("first".into()), end]);
     }
 }
