@@ -84,8 +84,11 @@ impl Node {
             Ok(None) => self.waits.begin(request, subject, now),
             Ok(Some(answer)) => self.replies.push_back((request, Ok(answer))),
             Err(error) => {
-                if is_unchecked && error.kind == ErrorKind::Exhausted {
+                if error.kind == ErrorKind::Exhausted && is_unchecked {
                     self.fail(&error, now);
+                } else if error.kind == ErrorKind::Exhausted {
+                    let who = self.describe_client(request.client);
+                    self.warn("limit", format!("a call of {who} failed: {error}"), now);
                 }
                 self.replies.push_back((request, Err(error)));
             }

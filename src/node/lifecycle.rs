@@ -339,13 +339,8 @@ impl Node {
             return self.end_job(ErrorKind::Exists.because(text), now);
         }
         self.warn("inner program", text, now);
-        if self.clients.protocol(client) == Some(Protocol::Pmi) {
-            // MPICH 4.0 ignores an error in the reply, and would go on to hang.
-            self.disconnect(client, now);
-        } else {
-            let error = ErrorKind::Exists.because(format!("rank {rank} has joined already"));
-            self.replies.push_back((request, Err(error)));
-        }
+        // MPICH 4.0 ignores an error in the reply, and would go on to hang.
+        self.disconnect(client, now);
     }
 
     fn release_joins(&mut self, requests: Vec<RequestId>) {

@@ -148,7 +148,6 @@ pub mod status {
 
     pub const SUCCESS: i32 = 0;
     pub const ERROR: i32 = -1;
-    pub const ERR_INVALID_CRED: i32 = -12;
     pub const ERR_TIMEOUT: i32 = -24;
     pub const ERR_UNREACH: i32 = -25;
     pub const ERR_BAD_PARAM: i32 = -27;

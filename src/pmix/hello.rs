@@ -85,13 +85,6 @@ pub fn acceptance() -> Chunks {
     writer.finish()
 }
 
-/// The answer that makes `PMIx_Init` fail.
-pub fn refusal() -> Chunks {
-    let mut writer = Writer::new(Encoding::V3);
-    writer.status(status::ERR_INVALID_CRED);
-    writer.finish()
-}
-
 fn c_string(reader: &mut Reader) -> Result<String> {
     let length = reader.rest.iter().take_while(|byte| **byte != 0).count();
     let with_nul = reader.raw(length + 1)?;

@@ -83,10 +83,7 @@ impl session::Session for Session {
                 context.effects.push(Effect::Write(hello::acceptance()));
                 return Ok(());
             }
-            (Pending::Hello, Err(error)) => {
-                context.effects.push(Effect::Write(hello::refusal()));
-                return Err(error);
-            }
+            (Pending::Hello, Err(error)) => return Err(error),
             (Pending::Retry(body), Ok(_)) => {
                 return self.handle_request(client, tag, body, context);
             }
@@ -268,23 +265,12 @@ impl Session {
         })
     }
 
+    /// A client is refused by hanging up. libpmix 4.2 ignores a status that says so, and may then hang.
     fn handle_hello(&mut self, body: Bytes, context: &mut Context<'_>) -> Result<()> {
-        match hello::decode(body, &context.here.namespace.name) {
-            Ok(client) => {
-                self.client = Some(client);
-                self.call(
-                    tag::HELLO,
-                    Call::Join(client.rank),
-                    Pending::Hello,
-                    0,
-                    context,
-                )
-            }
-            Err(error) => {
-                context.effects.push(Effect::Write(hello::refusal()));
-                Err(error)
-            }
-        }
+        let client = hello::decode(body, &context.here.namespace.name)?;
+        self.client = Some(client);
+        let join = Call::Join(client.rank);
+        self.call(tag::HELLO, join, Pending::Hello, 0, context)
     }
 
     fn handle_request(

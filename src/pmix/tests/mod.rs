@@ -58,7 +58,10 @@ fn libpmix_2_is_refused_in_words_for_the_user() {
         let error = client.send(&hello(tail)).unwrap_err();
         assert_eq!(error.kind, ErrorKind::Unsupported);
         assert!(error.message.contains("is too old"), "{error}");
-        assert_eq!(client.written, status::ERR_INVALID_CRED.to_be_bytes());
+        assert!(
+            client.written.is_empty(),
+            "libpmix 4.2 would take any answer for yes"
+        );
     }
 }
 
