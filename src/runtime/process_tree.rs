@@ -7,18 +7,39 @@ use std::fs;
 /// A rank with more processes than this is not searched further.
 const MOST_PROCESSES: usize = 4096;
 
-/// A process and its descendants, parents before their children.
-pub fn walk(root: i32) -> Vec<i32> {
+/// A process and its descendants, parents before their children. Children are looked for only once
+/// all that were found before have been taken, so a caller that stops at `root` reads nothing.
+pub fn walk(root: i32) -> impl Iterator<Item = i32> {
     let mut all = vec![root];
-    let mut next = 0;
-    while next < all.len() && all.len() < MOST_PROCESSES {
-        all.extend(children(all[next]));
-        next += 1;
-    }
-    all
+    let (mut taken, mut searched) = (0, 0);
+    std::iter::from_fn(move || {
+        while taken == all.len() && searched < taken && taken < MOST_PROCESSES {
+            all.extend(children(all[searched]));
+            searched += 1;
+        }
+        let pid = *all.get(taken)?;
+        taken += 1;
+        Some(pid)
+    })
 }
 
-pub fn children(pid: i32) -> Vec<i32> {
+/// Those of [`walk`] that have no children.
+pub fn leaves(root: i32) -> Vec<i32> {
+    let (mut all, mut leaves) = (vec![root], Vec::new());
+    let mut next = 0;
+    while let Some(&pid) = all.get(next) {
+        let children = children(pid);
+        if children.is_empty() {
+            leaves.push(pid);
+        } else if all.len() < MOST_PROCESSES {
+            all.extend(children);
+        }
+        next += 1;
+    }
+    leaves
+}
+
+fn children(pid: i32) -> Vec<i32> {
     let mut children = Vec::new();
     for thread in entries(&format!("/proc/{pid}/task")) {
         let list = fs::read_to_string(thread.path().join("children")).unwrap_or_default();
@@ -27,9 +48,11 @@ pub fn children(pid: i32) -> Vec<i32> {
     children
 }
 
-/// The inodes of the sockets that a process holds.
+/// The inodes of the sockets that a process holds. The highest descriptor is first, as it is the
+/// likeliest to be a new connection.
 pub fn sockets(pid: i32) -> impl Iterator<Item = u32> {
-    entries(&format!("/proc/{pid}/fd")).filter_map(|entry| {
+    let descriptors: Vec<_> = entries(&format!("/proc/{pid}/fd")).collect();
+    descriptors.into_iter().rev().filter_map(|entry| {
         let target = fs::read_link(entry.path()).ok()?;
         let inode = target.to_str()?.strip_prefix("socket:[")?;
         inode.strip_suffix(']')?.parse().ok()
@@ -53,4 +76,30 @@ pub fn command_line(pid: i32) -> String {
 
 fn entries(directory: &str) -> impl Iterator<Item = fs::DirEntry> + use<> {
     fs::read_dir(directory).into_iter().flatten().flatten()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader};
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[test]
+    fn parents_come_before_their_children_and_are_no_leaves() {
+        let mut shell = Command::new("sh")
+            .args(["-c", r#"sh -c 'sh -c "echo \$PPID \$\$; read _"; :'; :"#])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let mut line = String::new();
+        let mut output = BufReader::new(shell.stdout.take().unwrap());
+        output.read_line(&mut line).unwrap();
+        let mut family = vec![shell.id() as i32];
+        family.extend(line.split_whitespace().flat_map(str::parse::<i32>));
+        assert_eq!(walk(family[0]).collect::<Vec<_>>(), family);
+        assert_eq!(leaves(family[0]), [family[2]]);
+        shell.wait().unwrap();
+    }
 }

@@ -20,7 +20,7 @@ pub struct RankProcesses {
     client_sockets: BTreeMap<ConnectionId, u32>,
     /// The processes of a rank that had no children when it joined over PMI. One is its program.
     leaves: BTreeMap<Rank, Vec<i32>>,
-    /// The rank that held each socket, when all ranks were last searched.
+    /// The rank that held each socket, when it was last searched.
     holders: BTreeMap<u32, Rank>,
 }
 
@@ -53,18 +53,27 @@ impl RankProcesses {
         // Ranks connect together, so one search serves many.
         self.holders.clear();
         for (rank, root) in &self.pids {
-            for pid in process_tree::walk(*root) {
-                let held = process_tree::sockets(pid).map(|inode| (inode, *rank));
-                self.holders.extend(held);
-            }
+            self.holders.extend(sockets_of(*rank, *root));
         }
         self.holders.remove(&inode)
     }
 
+    /// Notes the sockets that one rank holds.
+    pub fn search(&mut self, rank: Rank) {
+        if let Some(root) = self.pids.get(&rank) {
+            self.holders.extend(sockets_of(rank, *root));
+        }
+    }
+
+    /// Whether a search has found a socket, so that [`Self::rank_of_socket`] needs no other.
+    pub fn has_found(&self, inode: u32) -> bool {
+        self.holders.contains_key(&inode)
+    }
+
     /// Looks at a rank that has joined over PMI. Returns whether it may be in a container.
     pub fn inspect(&mut self, rank: Rank) -> bool {
-        let mut leaves = self.walk(rank);
-        leaves.retain(|pid| process_tree::children(*pid).is_empty());
+        let root = self.pids.get(&rank);
+        let leaves = root.map_or_else(Vec::new, |root| process_tree::leaves(*root));
         let is_plain = |pid: &i32| process_tree::shares_our_files(*pid);
         let is_contained = leaves.is_empty() || !leaves.iter().all(is_plain);
         self.leaves.insert(rank, leaves);
@@ -95,7 +104,7 @@ impl RankProcesses {
     /// the youngest of those is speaking.
     fn identify_on_descriptor(&self, rank: Rank) -> Newcomer {
         for leaf in self.leaves.get(&rank).into_iter().flatten() {
-            if let [_, .., youngest] = process_tree::walk(*leaf)[..] {
+            if let Some(youngest) = process_tree::walk(*leaf).skip(1).last() {
                 return program(youngest);
             }
         }
@@ -105,13 +114,13 @@ impl RankProcesses {
     /// The oldest process of a rank that holds a socket. Its children may have inherited it.
     fn holder(&self, rank: Rank, inode: u32) -> Option<i32> {
         let holds = |pid: &i32| process_tree::sockets(*pid).any(|held| held == inode);
-        self.walk(rank).into_iter().find(holds)
+        process_tree::walk(*self.pids.get(&rank)?).find(holds)
     }
+}
 
-    fn walk(&self, rank: Rank) -> Vec<i32> {
-        let root = self.pids.get(&rank);
-        root.map_or_else(Vec::new, |root| process_tree::walk(*root))
-    }
+fn sockets_of(rank: Rank, root: i32) -> impl Iterator<Item = (u32, Rank)> {
+    let sockets = process_tree::walk(root).flat_map(process_tree::sockets);
+    sockets.map(move |inode| (inode, rank))
 }
 
 fn program(pid: i32) -> Newcomer {
@@ -145,6 +154,8 @@ mod tests {
         for (rank, (child, _, _)) in (0..).zip(&ranks) {
             processes.handle_start(Rank(rank), child.id() as i32);
         }
+        processes.search(Rank(0));
+        assert!(processes.has_found(ranks[0].2) && !processes.has_found(ranks[1].2));
         assert_eq!(processes.rank_of_socket(ranks[1].2, Rank(0)), Some(Rank(1)));
         assert_eq!(processes.rank_of_socket(ranks[0].2, Rank(0)), Some(Rank(0)));
         assert_eq!(processes.rank_of_socket(0, Rank(0)), None);

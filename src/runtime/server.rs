@@ -97,8 +97,7 @@ impl Server {
         if let Some(pid) = pid {
             self.processes.handle_start(rank, pid);
         }
-        self.unstarted.remove(&rank);
-        self.retry_unclaimed(network, now);
+        self.stop_awaiting(rank, network, now);
         Ok(())
     }
 
@@ -116,7 +115,7 @@ impl Server {
                 .read(connection, &mut RoleReceiver::new(self, now));
         }
         self.processes.handle_exit(rank);
-        self.unstarted.remove(&rank);
+        self.stop_awaiting(rank, network, now);
         self.node.rank_exited(rank, exit, now)
     }
 
@@ -138,11 +137,16 @@ impl Server {
         let id = match arrival.service {
             Service::Pmix => self.node.pmix_client(now),
             Service::Pmi(claimed) => {
-                // pyxis gives all of a node's tasks the first one's PMI variables, so the port is only a hint.
-                let rank = self.processes.rank_of_socket(arrival.inode, claimed);
                 let may_wait = now < deadline
                     && !self.unstarted.is_empty()
                     && self.unclaimed.len() < self.unstarted.len() + limits::STRANGERS;
+                // pyxis gives all of a node's tasks the first one's PMI variables, so the port is only a hint.
+                // It is usually right, though, and waiting for that rank saves a search of all the others.
+                let rank = if may_wait && self.unstarted.contains(&claimed) {
+                    None
+                } else {
+                    self.processes.rank_of_socket(arrival.inode, claimed)
+                };
                 if rank.is_none() && may_wait {
                     return self.unclaimed.push((arrival, deadline));
                 }
@@ -154,6 +158,22 @@ impl Server {
         };
         self.processes.add_client(id, arrival.inode);
         network.sockets.add_client(id, arrival.socket, true);
+    }
+
+    /// A rank has started or exited. Only the connections that this can settle are tried again.
+    fn stop_awaiting(&mut self, rank: Rank, network: &mut Network, now: Time) {
+        if !self.unstarted.remove(&rank) || self.unclaimed.is_empty() {
+            return;
+        }
+        self.processes.search(rank);
+        for (arrival, deadline) in std::mem::take(&mut self.unclaimed) {
+            let is_named = matches!(arrival.service, Service::Pmi(claimed) if claimed == rank);
+            if is_named || self.unstarted.is_empty() || self.processes.has_found(arrival.inode) {
+                self.add_client(arrival, deadline, network, now);
+            } else {
+                self.unclaimed.push((arrival, deadline));
+            }
+        }
     }
 
     fn retry_unclaimed(&mut self, network: &mut Network, now: Time) {

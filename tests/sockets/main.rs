@@ -4,6 +4,7 @@ mod documents;
 mod exhaustion;
 mod jobs;
 mod messages;
+mod pmi_port;
 mod resets;
 mod strangers;
 mod waits;

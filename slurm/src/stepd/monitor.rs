@@ -3,13 +3,14 @@
 //! slurmstepd reaps the tasks, and often does so before we can look. We then ask it for the status,
 //! over a connection that also keeps it answering until we have the last one.
 
+use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
 use rollcall::process::{catch_panic, exit_of_child, spawn_thread};
@@ -23,6 +24,10 @@ use crate::api::{self, StepdConnection, StepdSocket, failed};
 pub const STATUS_TIMEOUT: Duration = Duration::from_secs(3);
 /// How often it is asked meanwhile, in milliseconds.
 const STATUS_INTERVAL: u8 = 2;
+const EVENTS_PER_WAIT: usize = 256;
+/// The token of the tasks' channel. A task's is its local id.
+const REPORTS: u64 = u64::MAX;
+const CANNOT_WATCH: &str = "cannot watch the tasks";
 
 /// Starts the thread. It ends by itself, when every task's exit has been passed on.
 pub fn start(
@@ -31,8 +36,10 @@ pub fn start(
     reports: Reports,
     stepd: StepdSocket,
 ) -> Result<()> {
+    let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(failed(CANNOT_WATCH))?;
     spawn_thread("rollcall-tasks", move || {
-        if let Err(error) = catch_panic(|| Monitor::new(&node, &tasks).run(reports, &stepd)) {
+        let monitor = Monitor::new(&node, &tasks, epoll);
+        if let Err(error) = catch_panic(|| monitor.run(reports, &stepd)) {
             api::log_error(&error.message);
         }
         tasks.set_statuses_pending(false);
@@ -43,10 +50,13 @@ pub fn start(
 struct Monitor<'a> {
     node: &'a Node,
     tasks: &'a Tasks,
+    /// Unlike `poll`, it costs no more for each event when there are more tasks.
+    epoll: Epoll,
     connection: Option<StepdConnection>,
     /// The local id and rank of the tasks that have sent no report.
     unreported: Vec<(u32, Rank)>,
-    live: Vec<LiveTask>,
+    /// By local id.
+    live: BTreeMap<u32, LiveTask>,
     gone: Vec<GoneTask>,
 }
 
@@ -68,13 +78,14 @@ struct GoneTask {
 }
 
 impl<'a> Monitor<'a> {
-    fn new(node: &'a Node, tasks: &'a Tasks) -> Self {
+    fn new(node: &'a Node, tasks: &'a Tasks, epoll: Epoll) -> Self {
         Self {
             node,
             tasks,
+            epoll,
             connection: None,
             unreported: (0..).zip(node.ranks().iter().copied().map(Rank)).collect(),
-            live: Vec::new(),
+            live: BTreeMap::new(),
             gone: Vec::new(),
         }
     }
@@ -89,20 +100,19 @@ impl<'a> Monitor<'a> {
         reports.acknowledge();
         self.handle_report(first)?;
 
+        self.watch(&reports, REPORTS)?;
         let mut reports = Some(reports);
+        let mut events = [EpollEvent::empty(); EVENTS_PER_WAIT];
         while reports.is_some() || !self.live.is_empty() || !self.gone.is_empty() {
-            let (ready_tasks, has_report) = self.wait(reports.as_ref())?;
-            // Backwards, because a task that has exited leaves the list.
-            for index in ready_tasks.into_iter().rev() {
-                self.handle_ready(index);
-            }
-            if has_report {
-                match reports.as_mut().and_then(Reports::receive) {
-                    Some(report) => self.handle_report(report)?,
-                    None => {
-                        reports = None;
-                        self.handle_last_report();
-                    }
+            let timeout = (!self.gone.is_empty()).then_some(STATUS_INTERVAL);
+            let count = match self.epoll.wait(&mut events, EpollTimeout::from(timeout)) {
+                Err(Errno::EINTR) => 0,
+                result => result.map_err(failed(CANNOT_WATCH))?,
+            };
+            for event in &events[..count] {
+                match event.data() {
+                    REPORTS => self.handle_channel(&mut reports)?,
+                    local_id => self.handle_ready(local_id as u32)?,
                 }
             }
             self.ask_for_statuses();
@@ -110,24 +120,27 @@ impl<'a> Monitor<'a> {
         Ok(())
     }
 
-    /// Returns the indices of the live tasks that have news, and whether the channel has.
-    fn wait(&self, reports: Option<&Reports>) -> Result<(Vec<usize>, bool)> {
-        let mut sources = Vec::new();
-        for task in &self.live {
-            let source = task.exec_pipe.as_ref().unwrap_or(&task.exit_signal);
-            sources.push(PollFd::new(source.as_fd(), PollFlags::POLLIN));
+    /// Asks for one event. Closing a descriptor would not end its events while a task has a copy.
+    fn watch(&self, source: impl AsFd, token: u64) -> Result<()> {
+        let mut event = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT, token);
+        match self.epoll.add(&source, event) {
+            Err(Errno::EEXIST) => self.epoll.modify(&source, &mut event),
+            result => result,
         }
-        if let Some(reports) = reports {
-            sources.push(PollFd::new(reports.as_fd(), PollFlags::POLLIN));
-        }
-        let timeout = (!self.gone.is_empty()).then_some(STATUS_INTERVAL);
-        match poll(&mut sources, PollTimeout::from(timeout)) {
-            Ok(_) | Err(Errno::EINTR) => {}
-            Err(error) => return Err(failed("cannot watch the tasks")(error)),
-        }
-        let is_ready = |index: &usize| sources.get(*index).and_then(PollFd::any) == Some(true);
-        let ready_tasks = (0..self.live.len()).filter(is_ready).collect();
-        Ok((ready_tasks, is_ready(&self.live.len())))
+        .map_err(failed(CANNOT_WATCH))
+    }
+
+    /// Takes the next report, or closes the channel after the last.
+    fn handle_channel(&mut self, channel: &mut Option<Reports>) -> Result<()> {
+        let Some(mut reports) = channel.take() else {
+            return Ok(());
+        };
+        let Some(report) = reports.receive() else {
+            self.handle_last_report();
+            return Ok(());
+        };
+        self.watch(channel.insert(reports), REPORTS)?;
+        self.handle_report(report)
     }
 
     fn handle_report(&mut self, report: TaskReport) -> Result<()> {
@@ -144,10 +157,17 @@ impl<'a> Monitor<'a> {
             exec_pipe: report.exec_pipe,
             exit_signal,
         };
+        self.follow(task)
+    }
+
+    /// Waits for a task to run its program or, once it has, to exit.
+    fn follow(&mut self, task: LiveTask) -> Result<()> {
         if task.exec_pipe.is_none() {
             self.pass_on_start(&task);
         }
-        self.live.push(task);
+        let source = task.exec_pipe.as_ref().unwrap_or(&task.exit_signal);
+        self.watch(source, task.local_id.into())?;
+        self.live.insert(task.local_id, task);
         Ok(())
     }
 
@@ -159,16 +179,19 @@ impl<'a> Monitor<'a> {
     }
 
     /// A task has run its program, or has exited.
-    fn handle_ready(&mut self, index: usize) {
-        if self.live[index].exec_pipe.take().is_some() {
-            return self.pass_on_start(&self.live[index]);
+    fn handle_ready(&mut self, local_id: u32) -> Result<()> {
+        let Some(mut task) = self.live.remove(&local_id) else {
+            return Ok(());
+        };
+        if task.exec_pipe.take().is_some() {
+            return self.follow(task);
         }
-        let task = self.live.swap_remove(index);
         self.tasks.mark_exited(task.pid);
         match exit_of_child(task.pid) {
             Some(Exit::Unknown) | None => self.await_status(task.rank, task.local_id),
             Some(exit) => self.pass_on_exit(task.rank, exit),
         }
+        Ok(())
     }
 
     fn await_status(&mut self, rank: Rank, local_id: u32) {
@@ -224,6 +247,8 @@ fn watch_without_pidfd(pid: i32) -> Result<OwnedFd> {
 #[cfg(test)]
 mod tests {
     use std::process::Command;
+
+    use nix::poll::{PollFd, PollFlags, poll};
 
     use super::*;
 
