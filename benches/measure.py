@@ -14,7 +14,7 @@ def number(value: float) -> str:
 
 def factor(ours: float, theirs: float) -> str:
     """A rival's cost divided by ours, for a column `Gain`."""
-    return f"{theirs / ours:.2f}x" if ours > 0 else "no cost seen"
+    return f"{max(theirs, 0) / ours:.2f}x" if ours > 0 else "no cost seen"
 
 
 @dataclass
