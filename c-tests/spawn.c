@@ -21,6 +21,76 @@ static void expect_refusal(const rollcall_hub *hub, int socket, const char *reas
     rollcall_event_free(message);
 }
 
+/* Takes back an accepted spawn. The very next events say why, and that only this spawn has ended. */
+static void take_back(const rollcall_hub *hub, int parent, rollcall_event *spawn) {
+    rollcall_event *event;
+    OK(rollcall_event_refuse_spawn(spawn, "no such program"));
+    CHECK(!answer_holds(parent, "rc=0"));
+    OK(rollcall_hub_next_event(hub, PATIENCE, &event));
+    CHECK(event->kind == ROLLCALL_EVENT_MESSAGE && strstr(event->text, "no such program"));
+    rollcall_event_free(event);
+    OK(rollcall_hub_next_event(hub, PATIENCE, &event));
+    CHECK(event->kind == ROLLCALL_EVENT_SPAWN_ENDED && event->spawn == spawn->spawn && event->status == 0);
+    CHECK(event->length == 0);
+    rollcall_event_free(event);
+    rollcall_event_free(spawn);
+}
+
+static const char *accept_one_rank(rollcall_event *spawn) {
+    const char *contact;
+    OK(rollcall_event_accept_spawn(spawn, &(rollcall_layout){.hosts = "b", .size = 1}, &contact));
+    return contact;
+}
+
+/* The user hears that a mapping is ignored only if the launcher has not asked for it. */
+static void check_mappings(const rollcall_hub *hub, int parent) {
+    const char *mapping;
+    ask_with_key(parent, "npernode", "1");
+    rollcall_event *spawn = hub_event(hub, ROLLCALL_EVENT_SPAWN);
+    uint64_t first = spawn->spawn;
+    FAILS(rollcall_event_mapping(NULL, 0, &mapping), ROLLCALL_INVALID, "event is NULL");
+    FAILS(rollcall_event_mapping(spawn, 1, &mapping), ROLLCALL_INVALID, "no program 1");
+    OK(rollcall_event_mapping(spawn, 0, &mapping));
+    CHECK(!strcmp(mapping, "ppr:1:node"));
+    accept_one_rank(spawn);
+    take_back(hub, parent, spawn);
+
+    ask_with_key(parent, "map_by", "node");
+    spawn = hub_event(hub, ROLLCALL_EVENT_SPAWN);
+    CHECK(spawn->spawn != first);
+    accept_one_rank(spawn);
+    rollcall_event *message = hub_event(hub, ROLLCALL_EVENT_MESSAGE);
+    CHECK(strstr(message->text, "ignores the mapping \"node\""));
+    rollcall_event_free(message);
+    take_back(hub, parent, spawn);
+}
+
+static int has(char *const *environment, const char *entry) {
+    while (*environment && strcmp(*environment, entry))
+        environment++;
+    return *environment != NULL;
+}
+
+/* A spawn's own PMIX_* variable reaches its rank, and an outer launcher's does not. */
+static void check_variables(const rollcall_config *config, const rollcall_hub *hub, int parent) {
+    char *inherited[] = {"PMIX_OUTER=1", "PMIX_OWN=old", "KEPT=1", NULL}, *malformed[] = {"NAME", NULL};
+    char *const *environment;
+    const char *mapping;
+    int descriptor;
+    ask_with_key(parent, "env", "PMIX_OWN=a=b");
+    rollcall_event *spawn = hub_event(hub, ROLLCALL_EVENT_SPAWN);
+    OK(rollcall_event_mapping(spawn, 0, &mapping));
+    CHECK(!*mapping);
+    rollcall_node *node = new_node(config, accept_one_rank(spawn), 0);
+    FAILS(rollcall_node_prepare_spawned_rank(node, 0, inherited, malformed), ROLLCALL_INVALID, "NAME=value");
+    OK(rollcall_node_prepare_spawned_rank(node, 0, inherited, spawn->programs[0]->environment));
+    OK(rollcall_node_environment(node, 0, &environment, &descriptor));
+    CHECK(has(environment, "PMIX_OWN=a=b") && has(environment, "KEPT=1"));
+    CHECK(!has(environment, "PMIX_OWN=old") && !has(environment, "PMIX_OUTER=1"));
+    take_back(hub, parent, spawn);
+    rollcall_node_free(node);
+}
+
 int main(void) {
     rollcall_config *config = new_config();
     rollcall_hub *hub = new_hub(config, "a", 1);
@@ -46,12 +116,9 @@ int main(void) {
     event = hub_event(hub, ROLLCALL_EVENT_MESSAGE);
     CHECK(strstr(event->text, "info key hostfile") && !answer_holds(parent, "rc=0"));
     rollcall_event_free(event);
-    ask_with_key(parent, "npernode", "1");
-    event = hub_event(hub, ROLLCALL_EVENT_MESSAGE);
-    CHECK(strstr(event->text, "ignores the mapping"));
-    rollcall_event_free(event);
-    rollcall_event_free(hub_event(hub, ROLLCALL_EVENT_SPAWN));
-    expect_refusal(hub, parent, "does not spawn");
+
+    check_mappings(hub, parent);
+    check_variables(config, hub, parent);
 
     const char *contact;
     event = ask_to_spawn(hub, parent);

@@ -75,6 +75,10 @@
 // From a node: all its ranks have exited. From a hub: all nodes have finished or are lost.
 #define ROLLCALL_EVENT_FINISHED 6
 
+// From a hub: the spawn numbered `spawn` has failed, and the job goes on. Kill what is left of its
+// ranks, and count `status` in place of theirs. It is 0 if the parent was given an error.
+#define ROLLCALL_EVENT_SPAWN_ENDED 7
+
 // As a timeout: no limit. Any negative number means the same.
 #define ROLLCALL_FOREVER -1
 
@@ -101,7 +105,7 @@ typedef struct {
   uint32_t ranks;
   // The executable and its arguments, up to a NULL.
   char *const *command;
-  // NAME=value strings up to a NULL, to add to the job's environment. If the spawn names an
+  // NAME=value strings up to a NULL, for rollcall_node_prepare_spawned_rank. If the spawn names an
   // installation prefix, they include this process's PATH and LD_LIBRARY_PATH with that put first.
   char *const *environment;
   // The working directory, or NULL.
@@ -114,7 +118,7 @@ typedef struct {
 typedef struct {
   // One of ROLLCALL_EVENT_.
   int kind;
-  // The job's exit status.
+  // The exit status of the job, or of the spawn that ended.
   int status;
   // Never NULL, and always followed by a zero byte.
   const char *text;
@@ -124,6 +128,8 @@ typedef struct {
   size_t program_count;
   // What to spawn, in rank order.
   const rollcall_program *const *programs;
+  // A spawn's number, the same in its ROLLCALL_EVENT_SPAWN and its ROLLCALL_EVENT_SPAWN_ENDED.
+  uint64_t spawn;
 } rollcall_event;
 
 // Which rank runs on which node. Start from all zeros, and set what you need.
@@ -184,6 +190,11 @@ void rollcall_config_free(rollcall_config *config);
 // thread's next call fails.
 const char *rollcall_error_message(void);
 
+// How the ranks of `programs[program]` are to be dealt to hosts, in the words of mpirun's --map-by, such
+// as "ppr:1:node"; or "" if the spawn does not say. The string lives as long as the event. If you accept
+// a spawn without having asked for a mapping that it has, the user is told that it is ignored.
+int rollcall_event_mapping(rollcall_event *event, size_t program, const char **mapping);
+
 // Accepts a spawn. `layout` places the ranks of all its programs; its own programs and universe are
 // ignored. Make a new node with `contact` for each host of the layout, and start the ranks as for a
 // job. `contact` lives as long as the event.
@@ -242,6 +253,13 @@ int rollcall_node_ranks(const rollcall_node *node, const uint32_t **ranks, size_
 // Before fork, once for each rank: builds the rank's whole environment. `inherited` is the job's own,
 // such as `environ`, or NULL for none; the variables of an outer launcher are dropped from it.
 int rollcall_node_prepare_rank(const rollcall_node *node, uint32_t rank, char *const *inherited);
+
+// The same for a rank of a spawn. `requested` is its program's `environment`, or NULL. Those variables
+// replace inherited ones, and are kept even if they look like an outer launcher's.
+int rollcall_node_prepare_spawned_rank(const rollcall_node *node,
+                                       uint32_t rank,
+                                       char *const *inherited,
+                                       char *const *requested);
 
 // In the child of a fork (not of a vfork): makes the prepared environment this process's own, and lets
 // the rank's PMI socket survive exec. Call execv or execvp next. On success it takes no lock and

@@ -25,13 +25,16 @@ pub const ROLLCALL_EVENT_END: c_int = 4;
 pub const ROLLCALL_EVENT_SPAWN: c_int = 5;
 /// From a node: all its ranks have exited. From a hub: all nodes have finished or are lost.
 pub const ROLLCALL_EVENT_FINISHED: c_int = 6;
+/// From a hub: the spawn numbered `spawn` has failed, and the job goes on. Kill what is left of its
+/// ranks, and count `status` in place of theirs. It is 0 if the parent was given an error.
+pub const ROLLCALL_EVENT_SPAWN_ENDED: c_int = 7;
 
 /// An event. Only the library makes one, so later versions may add fields. Ignore unknown kinds.
 #[repr(C)]
 pub struct EventRecord {
     /// One of ROLLCALL_EVENT_.
     pub kind: c_int,
-    /// The job's exit status.
+    /// The exit status of the job, or of the spawn that ended.
     pub status: c_int,
     /// Never NULL, and always followed by a zero byte.
     pub text: *const c_char,
@@ -41,6 +44,8 @@ pub struct EventRecord {
     pub program_count: usize,
     /// What to spawn, in rank order.
     pub programs: *const *const ProgramRecord,
+    /// A spawn's number, the same in its ROLLCALL_EVENT_SPAWN and its ROLLCALL_EVENT_SPAWN_ENDED.
+    pub spawn: u64,
 }
 
 /// What the pointers of an [`EventRecord`] lead into.
@@ -95,6 +100,7 @@ impl Event {
                 length: text.len(),
                 program_count: pointers.len(),
                 programs: pointers.as_ptr(),
+                spawn: 0,
             },
             backing: Backing {
                 _text: terminated,
@@ -119,6 +125,7 @@ impl Event {
     fn spawn(id: u64, request: &Spawn, hub: &Arc<Hub>) -> Result<Self> {
         let programs = request.programs.iter().map(BackedProgram::from_program);
         let mut event = Self::new(ROLLCALL_EVENT_SPAWN, b"", programs.collect::<Result<_>>()?);
+        event.record.spawn = id;
         event.backing.request = Some(SpawnRequest {
             hub: Arc::downgrade(hub),
             id,
@@ -128,7 +135,7 @@ impl Event {
     }
 }
 
-/// `None` if C has no use for the event. The hub's next event explains a spawn that is refused here.
+/// `None` for a spawn that is refused here, which the hub's next event explains.
 pub(super) fn from_hub(event: HubEvent, hub: &Arc<Hub>) -> Option<*mut EventRecord> {
     let event = match event {
         HubEvent::Message(text) => Event::with_text(ROLLCALL_EVENT_MESSAGE, text),
@@ -144,8 +151,12 @@ pub(super) fn from_hub(event: HubEvent, hub: &Arc<Hub>) -> Option<*mut EventReco
                 return None;
             }
         },
-        // The spawn's own nodes give ROLLCALL_EVENT_END.
-        HubEvent::SpawnEnded { .. } => return None,
+        HubEvent::SpawnEnded { id, status } => {
+            let mut event = Event::with_text(ROLLCALL_EVENT_SPAWN_ENDED, "");
+            event.record.spawn = id;
+            event.record.status = status;
+            event
+        }
         HubEvent::Finished => Event::with_text(ROLLCALL_EVENT_FINISHED, ""),
     };
     Some(event.into_raw())
@@ -168,16 +179,24 @@ pub(super) fn or_timeout<T>(event: Option<T>) -> Result<T> {
     event.ok_or_else(|| ErrorKind::Timeout.because("no event"))
 }
 
-/// What to tell the user if a spawn asks for a mapping, which the launcher will not see.
-pub(super) fn ignored_mapping(event: &HubEvent) -> Option<HubEvent> {
-    let HubEvent::Spawn { request, .. } = event else {
-        return None;
+/// How the ranks of `programs[program]` are to be dealt to hosts, in the words of mpirun's --map-by, such
+/// as "ppr:1:node"; or "" if the spawn does not say. The string lives as long as the event. If you accept
+/// a spawn without having asked for a mapping that it has, the user is told that it is ignored.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rollcall_event_mapping(
+    event: *mut EventRecord,
+    program: usize,
+    mapping: Option<&mut MaybeUninit<*const c_char>>,
+) -> c_int {
+    let read = || {
+        // SAFETY: the event is one of ours.
+        let backing = &mut non_null(unsafe { Event::borrow(event) }, "event")?.backing;
+        match backing.programs.get_mut(program) {
+            Some(program) => Ok(program.read_mapping().as_ptr()),
+            None => Err(invalid(format!("the event has no program {program}"))),
+        }
     };
-    let mut programs = request.programs.iter();
-    let mapping = programs.find_map(|program| program.map_by.as_deref())?;
-    Some(HubEvent::Message(format!(
-        "this launcher chooses the nodes of spawned ranks itself, and ignores the mapping {mapping:?}"
-    )))
+    guard(|| output(mapping, "mapping", read))
 }
 
 const NOT_A_SPAWN: &str = "the event is not a spawn that awaits an answer";
@@ -202,9 +221,14 @@ pub unsafe extern "C" fn rollcall_event_accept_spawn(
         };
         let programs = backing.programs.iter();
         let sizes: Vec<_> = programs.map(|program| program.record.ranks).collect();
-        let contact = request
-            .hub()?
-            .spawned(request.id, layout.with_programs(&sizes)?)?;
+        let hub = request.hub()?;
+        let contact = hub.spawned(request.id, layout.with_programs(&sizes)?)?;
+        let mut programs = backing.programs.iter();
+        if let Some(mapping) = programs.find_map(BackedProgram::unread_mapping) {
+            hub.warn(&format!(
+                "this launcher chooses the nodes of spawned ranks itself, and ignores the mapping {mapping:?}"
+            ));
+        }
         Ok(request.contact.insert(c_string(contact)).as_ptr())
     };
     guard(|| output(contact, "contact", accept))

@@ -1,9 +1,8 @@
 //! The hub object.
 
-use std::collections::VecDeque;
 use std::ffi::{CString, c_char, c_int};
 use std::mem::MaybeUninit;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::config::ConfigHandle;
@@ -12,33 +11,20 @@ use super::event::{self, EventRecord};
 use super::layout::LayoutRecord;
 use super::pointer::{self, c_string, non_null, output, text, timeout};
 use crate::error::Result;
-use crate::{Hub, HubEvent, Launch};
+use crate::{Hub, Launch};
 
 /// The meeting point of a job's nodes. A launcher makes one for each job.
 pub struct HubHandle {
     hub: Arc<Hub>,
     contact: CString,
-    /// Spawns that wait behind a message about them.
-    postponed: Mutex<VecDeque<HubEvent>>,
 }
 
 impl HubHandle {
     fn next_event(&self, timeout: Option<Duration>) -> Result<*mut EventRecord> {
-        let postponed = || {
-            self.postponed
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-        };
         let began = Instant::now();
         loop {
-            let mut next = postponed().pop_front();
-            if next.is_none() {
-                let left = timeout.map(|timeout| timeout.saturating_sub(began.elapsed()));
-                next = self.hub.next_event(left)?;
-                if let Some(message) = next.as_ref().and_then(event::ignored_mapping) {
-                    postponed().extend(next.replace(message));
-                }
-            }
+            let left = timeout.map(|timeout| timeout.saturating_sub(began.elapsed()));
+            let next = self.hub.next_event(left)?;
             if let Some(record) = event::from_hub(event::or_timeout(next)?, &self.hub) {
                 return Ok(record);
             }
@@ -68,7 +54,6 @@ pub unsafe extern "C" fn rollcall_hub_new(
         Ok(Box::new(HubHandle {
             contact: c_string(hub.contact()),
             hub: Arc::new(hub),
-            postponed: Mutex::default(),
         }))
     };
     guard(|| output(hub, "hub", start))

@@ -1,6 +1,6 @@
 //! The node object.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, CString, c_char, c_int};
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::sync::OnceLock;
@@ -10,7 +10,7 @@ use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use super::config::ConfigHandle;
 use super::error::{free, guard};
 use super::event::{self, EventRecord};
-use super::pointer::{self, Strings, non_null, output, strings, text, timeout};
+use super::pointer::{self, Strings, c_string, non_null, output, strings, text, timeout};
 use crate::error::{ErrorKind, Result, invalid};
 use crate::launch::environment::merge;
 use crate::{Exit, Node, RankEnvironment};
@@ -44,6 +44,14 @@ impl NodeHandle {
             )));
         };
         Ok((environment.as_pointer(), additions.descriptor))
+    }
+}
+
+fn split_variable(entry: &CStr) -> Result<(CString, CString)> {
+    let mut halves = entry.to_bytes().splitn(2, |byte| *byte == b'=');
+    match (halves.next(), halves.next()) {
+        (Some(name), Some(value)) => Ok((c_string(name), c_string(value))),
+        _ => Err(invalid(format!("{entry:?} is not of the form NAME=value"))),
     }
 }
 
@@ -94,12 +102,26 @@ pub unsafe extern "C" fn rollcall_node_prepare_rank(
     rank: u32,
     inherited: *const *mut c_char,
 ) -> c_int {
+    // SAFETY: the caller's promise, and NULL is an empty list.
+    unsafe { rollcall_node_prepare_spawned_rank(node, rank, inherited, std::ptr::null()) }
+}
+
+/// The same for a rank of a spawn. `requested` is its program's `environment`, or NULL. Those variables
+/// replace inherited ones, and are kept even if they look like an outer launcher's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rollcall_node_prepare_spawned_rank(
+    node: Option<&NodeHandle>,
+    rank: u32,
+    inherited: *const *mut c_char,
+    requested: *const *mut c_char,
+) -> c_int {
     guard(|| {
         let (additions, prepared) = non_null(node, "node")?.rank(rank)?;
-        // SAFETY: it is NULL, or C strings up to a NULL.
-        let inherited = unsafe { strings(inherited) };
+        // SAFETY: each is NULL, or C strings up to a NULL.
+        let (inherited, requested) = unsafe { (strings(inherited), strings(requested)) };
+        let requested = requested.map(split_variable).collect::<Result<Vec<_>>>()?;
         let mut environment: Vec<_> = inherited.map(CStr::to_owned).collect();
-        merge(&mut environment, &[], additions)?;
+        merge(&mut environment, &requested, additions)?;
         prepared
             .set(Strings::new(environment))
             .map_err(|_| invalid(format!("rank {rank} has already been prepared")))

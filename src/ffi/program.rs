@@ -16,7 +16,7 @@ pub struct ProgramRecord {
     pub ranks: u32,
     /// The executable and its arguments, up to a NULL.
     pub command: *const *mut c_char,
-    /// NAME=value strings up to a NULL, to add to the job's environment. If the spawn names an
+    /// NAME=value strings up to a NULL, for rollcall_node_prepare_spawned_rank. If the spawn names an
     /// installation prefix, they include this process's PATH and LD_LIBRARY_PATH with that put first.
     pub environment: *const *mut c_char,
     /// The working directory, or NULL.
@@ -31,6 +31,9 @@ pub(super) struct ProgramBacking {
     environment: Strings,
     directory: Option<CString>,
     hosts: Strings,
+    /// Empty if there is none.
+    mapping: CString,
+    is_mapping_read: bool,
 }
 
 pub(super) type BackedProgram = Backed<ProgramRecord, ProgramBacking>;
@@ -68,6 +71,8 @@ impl BackedProgram {
             environment: Strings::new(variables),
             directory: directory.map(|directory| c_string(directory.as_bytes())),
             hosts: Strings::new(names),
+            mapping: c_string(program.map_by.as_deref().unwrap_or_default()),
+            is_mapping_read: false,
         };
         let record = ProgramRecord {
             ranks: program.ranks,
@@ -77,6 +82,18 @@ impl BackedProgram {
             hosts: backing.hosts.as_pointer(),
         };
         Ok(Self { record, backing })
+    }
+
+    /// The mapping, which from now on is the launcher's to follow.
+    pub(super) fn read_mapping(&mut self) -> &CStr {
+        self.backing.is_mapping_read = true;
+        &self.backing.mapping
+    }
+
+    /// A mapping that the launcher has not seen, and so cannot have followed.
+    pub(super) fn unread_mapping(&self) -> Option<&CStr> {
+        let mapping = self.backing.mapping.as_c_str();
+        (!self.backing.is_mapping_read && !mapping.is_empty()).then_some(mapping)
     }
 }
 

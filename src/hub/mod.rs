@@ -211,6 +211,11 @@ impl Hub {
         self.directory.has_departed(node)
     }
 
+    /// Shows the user a line, once.
+    pub fn warn(&mut self, text: &str) {
+        self.events.warn(text, text);
+    }
+
     /// Ends the job, unless it has ended.
     pub fn end(&mut self, status: i32, message: &str) {
         let message = one_line(message);

@@ -147,6 +147,11 @@ impl Hub {
         self.with_hub(|hub| hub.spawn_failed(id, reason));
     }
 
+    /// Gives a [`HubEvent::Message`] with this text, unless it has given one before.
+    pub(crate) fn warn(&self, text: &str) {
+        self.with_hub(|hub| hub.warn(text));
+    }
+
     /// Ends the job for the launcher's own reason. [`HubEvent::End`] follows, unless one came first.
     pub fn end(&self, status: i32, message: &str) {
         self.with_hub(|hub| hub.end(status, message));
