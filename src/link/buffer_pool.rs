@@ -1,5 +1,10 @@
 //! Large buffers that are used again. The page faults of a fresh one cost more than filling it.
+//!
+//! A buffer that the pool gives up returns its pages to the kernel. malloc would keep them for the
+//! thread that allocated it, and the caller's thread and ours take turns at allocating, so each would
+//! come to hold a whole backlog.
 
+use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -12,16 +17,26 @@ use crate::util::time::Time;
 /// The allocator keeps smaller ones by itself.
 const LARGE: usize = 128 << 10;
 const MAX_BYTES: usize = 64 << 20;
+/// So much is kept even if it does not fit, since sizes alternate: a relayed message comes in smaller frames.
+const MISFIT_BYTES: usize = 2 << 20;
 /// A job that has stopped sending holds none after this long.
 const LIFETIME: Duration = Duration::from_secs(1);
+/// A multiple of every page size in use.
+const PAGE_BYTES: usize = 64 << 10;
 
-type Stack = Mutex<Vec<Vec<u8>>>;
+type Stack = Mutex<Vec<Spare>>;
+
+/// An empty buffer, whose pages go back to the kernel if it is dropped.
+#[derive(Debug)]
+struct Spare(Vec<u8>);
 
 /// The buffers that have come back.
 #[derive(Debug, Default)]
 pub struct BufferPool {
     stack: Option<Arc<Stack>>,
     expires: Option<Time>,
+    /// Whether it has lent a buffer since `expires` was set.
+    has_lent: bool,
 }
 
 /// Any thread may drop it, also after its lender has gone.
@@ -37,8 +52,7 @@ impl BufferPool {
         // no quota counts.
         let slack = if length < LARGE { 0 } else { length / 16 };
         if slack > 0
-            && let Some(buffer) = self.pop()
-            && (length..=length + 2 * slack).contains(&buffer.capacity())
+            && let Some(buffer) = self.reuse(length..=length + 2 * slack)
         {
             return Ok(buffer);
         }
@@ -52,16 +66,31 @@ impl BufferPool {
         if buffer.len() < LARGE {
             return buffer.into();
         }
+        self.has_lent = true;
         let stack = Arc::downgrade(self.stack.get_or_insert_default());
         Bytes::from_owner(Loan { buffer, stack })
     }
 
-    fn pop(&self) -> Option<Vec<u8>> {
-        self.stack.as_ref()?.lock().ok()?.pop()
+    /// The newest spare with one of these capacities. If there is none, the oldest make way for the
+    /// buffer that has to be allocated.
+    fn reuse(&self, capacities: RangeInclusive<usize>) -> Option<Vec<u8>> {
+        let mut stack = self.stack.as_ref()?.lock().ok()?;
+        let fits = |spare: &Spare| capacities.contains(&spare.0.capacity());
+        if let Some(index) = stack.iter().rposition(fits) {
+            return Some(std::mem::take(&mut stack.remove(index).0));
+        }
+        let mut held = total_capacity(&stack);
+        let to_keep = held.saturating_sub(*capacities.start()).max(MISFIT_BYTES);
+        while held > to_keep {
+            held -= stack.remove(0).0.capacity();
+        }
+        None
     }
 
     pub(super) fn advance(&mut self, now: Time) {
-        if self.stack.is_some() && *self.expires.get_or_insert(now + LIFETIME) <= now {
+        if std::mem::take(&mut self.has_lent) {
+            self.expires = Some(now + LIFETIME);
+        } else if self.expires.is_some_and(|expires| expires <= now) {
             *self = Self::default();
         }
     }
@@ -79,18 +108,32 @@ impl AsRef<[u8]> for Loan {
 
 impl Drop for Loan {
     fn drop(&mut self) {
+        self.buffer.clear();
+        let spare = Spare(std::mem::take(&mut self.buffer));
         if let Some(stack) = self.stack.upgrade()
             && let Ok(mut stack) = stack.lock()
-            && total_capacity(&stack) + self.buffer.capacity() <= MAX_BYTES
+            && total_capacity(&stack) + spare.0.capacity() <= MAX_BYTES
         {
-            self.buffer.clear();
-            stack.push(std::mem::take(&mut self.buffer));
+            stack.push(spare);
         }
     }
 }
 
-fn total_capacity(buffers: &[Vec<u8>]) -> usize {
-    buffers.iter().map(Vec::capacity).sum()
+impl Drop for Spare {
+    fn drop(&mut self) {
+        let unused = self.0.spare_capacity_mut();
+        let before = unused.as_ptr().align_offset(PAGE_BYTES).min(unused.len());
+        let pages = &mut unused[before..];
+        let length = pages.len() - pages.len() % PAGE_BYTES;
+        if length > 0 {
+            // SAFETY: these whole pages lie within our own allocation, and nothing reads them again.
+            unsafe { libc::madvise(pages.as_mut_ptr().cast(), length, libc::MADV_DONTNEED) };
+        }
+    }
+}
+
+fn total_capacity(buffers: &[Spare]) -> usize {
+    buffers.iter().map(|spare| spare.0.capacity()).sum()
 }
 
 #[cfg(test)]
@@ -114,6 +157,26 @@ mod tests {
         drop(tail);
         let again = pool.take(LARGE + 20).unwrap();
         assert_eq!((again.as_ptr(), again.len()), (address, 0));
+    }
+
+    #[test]
+    fn a_buffer_of_another_size_is_kept_only_if_it_is_small() {
+        for (size, kept) in [(MISFIT_BYTES, MISFIT_BYTES), (MISFIT_BYTES + 1, 0)] {
+            let mut pool = BufferPool::default();
+            drop(pool.lend(vec![0; size]));
+            pool.take(LARGE).unwrap();
+            assert_eq!(held(&pool), kept);
+        }
+    }
+
+    #[test]
+    fn a_pool_in_use_does_not_expire() {
+        let mut pool = BufferPool::default();
+        for round in 0..3 {
+            drop(pool.lend(vec![0; LARGE]));
+            pool.advance(Time::ZERO + round * LIFETIME);
+        }
+        assert_eq!(held(&pool), 3 * LARGE);
     }
 
     #[test]
