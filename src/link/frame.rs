@@ -54,6 +54,17 @@ pub struct Decoder {
 }
 
 impl Decoder {
+    /// The place in the stream of the current frame's next byte, and how many the frame has left.
+    pub fn rest(&self) -> (u64, usize) {
+        (self.rest.offset, self.rest.length as usize)
+    }
+
+    /// Passes over bytes of [the rest](Self::rest), which were read without it.
+    pub fn skip(&mut self, length: usize) {
+        self.rest.offset = self.rest.offset.saturating_add(length as u64);
+        self.rest.length -= length as u32;
+    }
+
     /// Takes the next piece off the front of `bytes`.
     pub fn next<'a>(&mut self, bytes: &mut &'a [u8]) -> Result<Option<Piece<'a>>> {
         if bytes.is_empty() {
@@ -82,8 +93,7 @@ impl Decoder {
             received: self.rest.received,
             bytes: taken,
         };
-        self.rest.offset = self.rest.offset.saturating_add(taken.len() as u64);
-        self.rest.length -= taken.len() as u32;
+        self.skip(taken.len());
         *bytes = rest;
         Ok(Some(piece))
     }

@@ -34,6 +34,7 @@ use bytes::Bytes;
 use self::buffer_pool::BufferPool;
 use self::connections::{Authenticated, Connections};
 use self::peer_link::{Context, Link, Lost};
+pub use self::stream::Destination;
 use self::table::LinkTable;
 use self::types::NO_ANSWER;
 pub use self::types::{
@@ -189,6 +190,28 @@ impl Links {
                 link.handle_bytes(id, bytes, pool, context, now)
             });
         }
+    }
+
+    /// Where a connection's next bytes belong, if they continue a message. Whoever appends any must
+    /// call [`Self::handle_appended`] next.
+    pub fn destination(&mut self, id: ConnectionId) -> Option<Destination<'_>> {
+        let (peer, decoder) = self.context.connections.decoder(id)?;
+        let link = self.table.get_mut(peer)?;
+        link.transfer_mut().destination(decoder)
+    }
+
+    /// So many bytes were appended to a connection's [destination](Self::destination).
+    pub fn handle_appended(&mut self, id: ConnectionId, length: usize, now: Time) {
+        let Some((peer, _)) = self.context.connections.decoder(id) else {
+            return;
+        };
+        self.partial_bytes += length;
+        self.receive(peer, |link, _, context| {
+            if let Some((_, decoder)) = context.connections.decoder(id) {
+                link.transfer_mut().handle_appended(decoder, length, now);
+            }
+            Ok(())
+        });
     }
 
     /// Takes a frame that the hub passed on.

@@ -293,6 +293,10 @@ impl Link {
         &self.transfer
     }
 
+    pub fn transfer_mut(&mut self) -> &mut Transfer {
+        &mut self.transfer
+    }
+
     /// The connection that carries it now.
     pub fn connection(&self) -> Option<ConnectionId> {
         self.direct.map(|direct| direct.connection)

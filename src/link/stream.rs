@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use bytes::{Buf, Bytes};
 
 use super::buffer_pool::BufferPool;
-use super::frame::{Header, MAX_FRAME_BYTES};
+use super::frame::{Decoder, Header, MAX_FRAME_BYTES};
 use crate::error::{Result, invalid};
 use crate::limits;
 use crate::util::chunks::{Chunks, ChunksBuilder, fill, take_front, total_length};
@@ -106,6 +106,15 @@ impl Outgoing {
     }
 }
 
+/// Where a connection's next bytes belong, so that the kernel can put them there and save a copy.
+#[derive(Debug)]
+pub struct Destination<'a> {
+    /// The unfinished message, to be appended to.
+    pub message: &'a mut Vec<u8>,
+    /// The most bytes that may be appended. The message has the capacity for them.
+    pub room: usize,
+}
+
 /// Puts messages together again, each in a buffer of its own.
 #[derive(Debug, Default)]
 pub struct Incoming {
@@ -148,6 +157,25 @@ impl Incoming {
         Ok(())
     }
 
+    /// Where the rest of a frame belongs, if it continues the unfinished message. The message's last
+    /// byte is left out, so that only [`Self::receive`] delivers.
+    pub fn destination(&mut self, decoder: &Decoder) -> Option<Destination<'_>> {
+        let (offset, in_frame) = decoder.rest();
+        if offset != self.received || self.prefix.len() < PREFIX_BYTES {
+            return None;
+        }
+        let length = self.prefix.as_slice().get_u32_le() as usize;
+        let room = in_frame.min(length.saturating_sub(self.message.len() + 1));
+        let message = &mut self.message;
+        (room > 0).then_some(Destination { message, room })
+    }
+
+    /// So many bytes were appended to the [destination](Self::destination).
+    pub fn handle_appended(&mut self, decoder: &mut Decoder, length: usize) {
+        decoder.skip(length);
+        self.received += length as u64;
+    }
+
     /// The bytes of the message that is not yet whole.
     pub fn partial_bytes(&self) -> usize {
         self.message.len()
@@ -156,7 +184,6 @@ impl Incoming {
 
 #[cfg(test)]
 mod tests {
-    use super::super::frame::Decoder;
     use super::*;
     use proptest::collection::vec;
     use proptest::prelude::{Strategy, prop_oneof};
@@ -175,7 +202,7 @@ mod tests {
     proptest::proptest! {
         #![proptest_config(proptest::test_runner::Config { cases: 512, ..crate::seeded() })]
         #[test]
-        fn paths_may_break_at_any_byte((messages, cuts) in prop_oneof![traffic(50, 400), traffic(4000, 16_000)]) {
+        fn paths_may_break_at_any_byte((messages, cuts) in prop_oneof![traffic(50, 400), traffic(4000, 16_000)], read_size in prop_oneof![1..60usize, 60..100_000usize]) {
             let (mut sender, mut receiver, mut delivered) = (Outgoing::default(), Incoming::default(), Vec::new());
             for message in &messages {
                 sender.push(vec![message.clone().into()]);
@@ -184,8 +211,16 @@ mod tests {
                 sender.rewind();
                 let wire = sender.frame(0).concat();
                 let (mut decoder, mut bytes) = (Decoder::default(), &wire[..cut.min(wire.len())]);
-                while let Some(piece) = decoder.next(&mut bytes).unwrap() {
-                    receiver.receive(piece.offset, piece.bytes, &mut BufferPool::default(), |message| delivered.push(message)).unwrap();
+                while !bytes.is_empty() {
+                    if let Some(Destination { message, room }) = receiver.destination(&decoder) {
+                        let appended = bytes.split_off(..room.min(bytes.len())).unwrap();
+                        message.extend(appended);
+                        receiver.handle_appended(&mut decoder, appended.len());
+                    }
+                    let mut read = bytes.split_off(..read_size.min(bytes.len())).unwrap();
+                    while let Some(piece) = decoder.next(&mut read).unwrap() {
+                        receiver.receive(piece.offset, piece.bytes, &mut BufferPool::default(), |message| delivered.push(message)).unwrap();
+                    }
                 }
                 if acknowledge {
                     sender.acknowledge(receiver.received()).unwrap();

@@ -72,6 +72,11 @@ impl LinkTable {
         self.slots.get(&peer).map(|slot| &slot.link)
     }
 
+    /// A link, without making it ready.
+    pub fn get_mut(&mut self, peer: NodeId) -> Option<&mut Link> {
+        self.slots.get_mut(&peer).map(|slot| &mut slot.link)
+    }
+
     /// A link that is about to change, made if need be. It will come out of [`Self::poll_ready`].
     pub fn edit(&mut self, peer: NodeId, identity: &Identity) -> Option<&mut Link> {
         if !self.is_admitted(peer) {

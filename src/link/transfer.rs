@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::buffer_pool::BufferPool;
 use super::frame::Decoder;
-use super::stream::{Incoming, Outgoing, WINDOW};
+use super::stream::{Destination, Incoming, Outgoing, WINDOW};
 use crate::error::Result;
 use crate::util::chunks::Chunks;
 use crate::util::time::Time;
@@ -58,6 +58,17 @@ impl Transfer {
             }
         }
         Ok(())
+    }
+
+    /// Where the next bytes of a path belong, if they can be received in place.
+    pub fn destination(&mut self, decoder: &Decoder) -> Option<Destination<'_>> {
+        self.incoming.destination(decoder)
+    }
+
+    /// So many bytes were appended to the [destination](Self::destination).
+    pub fn handle_appended(&mut self, decoder: &mut Decoder, length: usize, now: Time) {
+        self.ack_due.get_or_insert(now + ACK_DELAY);
+        self.incoming.handle_appended(decoder, length);
     }
 
     /// The old path may have lost frames, and acknowledgements too.

@@ -10,7 +10,7 @@ use socket2::Socket;
 
 use super::timer::Timer;
 use crate::error::{Error, Result};
-use crate::link::{Action, Cause, ConnectionId, Links};
+use crate::link::{Action, Cause, ConnectionId, Destination, Links};
 use crate::settings::{Path, Settings};
 use crate::transport::{FIRST_OTHER_TOKEN, Network, Receiver, listen, system};
 use crate::util::time::Time;
@@ -83,6 +83,14 @@ impl<R: Role> Receiver for RoleReceiver<'_, R> {
 
     fn handle_bytes(&mut self, id: ConnectionId, bytes: &[u8]) {
         self.role.handle_bytes(id, bytes, self.now);
+    }
+
+    fn destination(&mut self, id: ConnectionId) -> Option<Destination<'_>> {
+        self.role.links().destination(id)
+    }
+
+    fn handle_appended(&mut self, id: ConnectionId, length: usize) {
+        self.role.links().handle_appended(id, length, self.now);
     }
 
     fn handle_closed(&mut self, id: ConnectionId, cause: Cause) {

@@ -12,7 +12,7 @@ use mio::{Interest, Registry, Token};
 pub use self::sockets::Sockets;
 use self::ucx::Ucx;
 use crate::error::Result;
-use crate::link::{Action, Address, Cause, ConnectionId};
+use crate::link::{Action, Address, Cause, ConnectionId, Destination};
 use crate::settings::Settings;
 
 /// A connection's token is its number. Everything else that is polled has one from here up.
@@ -27,6 +27,10 @@ pub trait Receiver {
     fn handle_connected(&mut self, id: ConnectionId);
     /// Bytes have arrived.
     fn handle_bytes(&mut self, id: ConnectionId, bytes: &[u8]);
+    /// Where a connection's next bytes belong, if they can be received in place.
+    fn destination(&mut self, id: ConnectionId) -> Option<Destination<'_>>;
+    /// So many bytes were appended to that destination.
+    fn handle_appended(&mut self, id: ConnectionId, length: usize);
     /// A connection is over.
     fn handle_closed(&mut self, id: ConnectionId, cause: Cause);
 }

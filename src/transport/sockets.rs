@@ -14,13 +14,14 @@ use rustc_hash::FxHashMap;
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 
 use super::{Receiver, system};
-use crate::link::{Cause, ConnectionId};
+use crate::link::{Cause, ConnectionId, Destination};
 use crate::util::chunks::Chunks;
 
 /// Small enough to stay in the cache between the kernel's copy and ours.
 const READ_SIZE: usize = 256 << 10;
-/// Most jobs never fill this much, and are spared the pages of more.
-const FIRST_READ_SIZE: usize = 16 << 10;
+/// Enough to learn where a large message belongs, so that the rest of it is received in place. Most jobs
+/// never fill this much, and are spared the pages of more.
+const SMALL_READ_SIZE: usize = 16 << 10;
 /// How many reads one connection gets before others have their turn.
 const READS_PER_TURN: usize = 8;
 const PIECES_PER_WRITE: usize = 64;
@@ -47,7 +48,7 @@ impl Sockets {
             registry,
             keepalive_time: (timeout / 4).clamp(Duration::from_secs(1), Duration::from_secs(10)),
             connections: FxHashMap::default(),
-            buffer: vec![0; FIRST_READ_SIZE],
+            buffer: vec![0; SMALL_READ_SIZE],
             to_flush: Vec::new(),
             deferred_reads: Vec::new(),
             ended: Vec::new(),
@@ -85,22 +86,36 @@ impl Sockets {
         if connection.pauses_when_blocked && connection.is_blocked && !connection.has_hung_up {
             return;
         }
-        for _ in 0..READS_PER_TURN {
-            let length = match (&connection.socket).read(&mut self.buffer) {
-                Ok(0) => return self.end(id, Cause::Closed),
-                Ok(length) => length,
+        for round in 0..READS_PER_TURN {
+            let destination = receiver.destination(id);
+            let room = destination.as_ref().map_or(0, |place| place.room);
+            let size = if round == 0 || room >= SMALL_READ_SIZE {
+                SMALL_READ_SIZE
+            } else {
+                READ_SIZE
+            };
+            if self.buffer.len() < size {
+                self.buffer.resize(size, 0);
+            }
+            let buffer = &mut self.buffer[..size];
+            let (appended, length) = match connection.receive(destination, buffer) {
+                Ok((0, 0)) => return self.end(id, Cause::Closed),
+                Ok(lengths) => lengths,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 Err(error) => return self.fail(id, error),
             };
-            receiver.handle_bytes(id, &self.buffer[..length]);
+            if appended > 0 {
+                receiver.handle_appended(id, appended);
+            }
+            if length > 0 {
+                receiver.handle_bytes(id, &buffer[..length]);
+            }
             if connection.wants_quick_ack {
                 connection.owes_ack = true;
                 self.to_flush.push(id);
             }
-            if length == self.buffer.len() {
-                self.buffer.resize(READ_SIZE, 0);
-            } else if !connection.has_hung_up {
+            if length < size && !connection.has_hung_up {
                 // A short read has emptied the socket, so the next bytes bring a new event.
                 return;
             }
@@ -325,6 +340,33 @@ impl Connection {
         }
     }
 
+    /// Reads into the destination, and what follows into `buffer`. Returns how much each was given.
+    fn receive(
+        &self,
+        destination: Option<Destination<'_>>,
+        buffer: &mut [u8],
+    ) -> io::Result<(usize, usize)> {
+        let Some(Destination { message, room }) = destination else {
+            return Ok((0, (&self.socket).read(buffer)?));
+        };
+        let part = |start: *mut u8, iov_len| libc::iovec {
+            iov_base: start.cast(),
+            iov_len,
+        };
+        let unused = &mut message.spare_capacity_mut()[..room];
+        let parts = [
+            part(unused.as_mut_ptr().cast(), room),
+            part(buffer.as_mut_ptr(), buffer.len()),
+        ];
+        // SAFETY: both parts are borrowed for writing, with these lengths.
+        let length = unsafe { libc::readv(self.socket.as_raw_fd(), parts.as_ptr(), 2) };
+        let length = usize::try_from(length).map_err(|_| io::Error::last_os_error())?;
+        let appended = length.min(room);
+        // SAFETY: the kernel has filled so much of the spare capacity.
+        unsafe { message.set_len(message.len() + appended) };
+        Ok((appended, length - appended))
+    }
+
     /// Sends what it can, and polls for writing only while something is left.
     fn flush(&mut self, id: ConnectionId, registry: &Registry) -> io::Result<()> {
         self.send()?;
@@ -372,7 +414,11 @@ mod tests {
     use super::*;
 
     #[derive(Default)]
-    struct Collector(Vec<u8>);
+    struct Collector {
+        bytes: Vec<u8>,
+        /// How many of them came in place.
+        appended: usize,
+    }
 
     impl Receiver for Collector {
         fn handle_ucx_accepted(&mut self) -> ConnectionId {
@@ -382,7 +428,17 @@ mod tests {
         fn handle_connected(&mut self, _: ConnectionId) {}
 
         fn handle_bytes(&mut self, _: ConnectionId, bytes: &[u8]) {
-            self.0.extend(bytes);
+            self.bytes.extend(bytes);
+        }
+
+        fn destination(&mut self, _: ConnectionId) -> Option<Destination<'_>> {
+            let message = &mut self.bytes;
+            let room = message.capacity() - message.len();
+            (room > 0).then_some(Destination { message, room })
+        }
+
+        fn handle_appended(&mut self, _: ConnectionId, length: usize) {
+            self.appended += length;
         }
 
         fn handle_closed(&mut self, _: ConnectionId, cause: Cause) {
@@ -390,27 +446,46 @@ mod tests {
         }
     }
 
-    #[test]
-    fn a_client_is_not_read_while_its_replies_are_backed_up() {
+    /// A table with one connection, and the other end of that.
+    fn connected() -> (Sockets, ConnectionId, Socket) {
         let poll = mio::Poll::new().unwrap();
         let mut sockets = Sockets::new(poll.registry().try_clone().unwrap(), Duration::ZERO);
-        let (ours, mut client) = Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap();
+        let (ours, theirs) = Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap();
         ours.set_nonblocking(true).unwrap();
-        let (id, mut received) = (ConnectionId(1), Collector::default());
-        sockets.add_client(id, ours, false);
+        sockets.add_client(ConnectionId(1), ours, false);
+        (sockets, ConnectionId(1), theirs)
+    }
+
+    #[test]
+    fn bytes_fill_their_destination_and_the_rest_follows() {
+        let (mut sockets, id, mut other) = connected();
+        let mut received = Collector::default();
+        received.bytes.reserve_exact(8);
+        for part in ["in ", "place, and copied"] {
+            other.write_all(part.as_bytes()).unwrap();
+            sockets.read(id, &mut received);
+        }
+        assert_eq!(received.bytes, b"in place, and copied");
+        assert_eq!(received.appended, 8);
+    }
+
+    #[test]
+    fn a_client_is_not_read_while_its_replies_are_backed_up() {
+        let (mut sockets, id, mut client) = connected();
+        let mut received = Collector::default();
 
         let mut unread = 8 << 20;
         sockets.write(id, vec![vec![0; unread].into()]);
         sockets.flush(&mut received);
         client.write_all(b"request").unwrap();
         sockets.read(id, &mut received);
-        assert_eq!(received.0, b"");
+        assert_eq!(received.bytes, b"");
 
         while unread > 0 {
             unread -= client.read(&mut [0; 1 << 16]).unwrap();
             sockets.flush_one(id, &mut received);
         }
         sockets.read(id, &mut received);
-        assert_eq!(received.0, b"request");
+        assert_eq!(received.bytes, b"request");
     }
 }

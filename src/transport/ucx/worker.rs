@@ -113,7 +113,8 @@ impl Worker {
         let choices = [
             (c"TLS", &*settings.ucx_tls),
             (c"NET_DEVICES", &settings.ucx_net_devices),
-            // UCX 1.13 completes a zero-copy send twice if its connection is reset, and then aborts.
+            // UCX's TCP transport completes a zero-copy send twice if its connection is reset, and then
+            // aborts. So it is in 1.13 and still in 1.22 (`uct_tcp_ep_sendv`).
             // Without memory hooks there is no registration cache to make zero-copy pay anyway.
             (c"ZCOPY_THRESH", "inf"),
             // A blocking connect would hold up the event loop. A transport's settings are spelt with
