@@ -148,7 +148,7 @@ impl Link {
             dialed_by_us: other.dialed_by_us,
         };
         self.instance = Some(other.greeting.instance);
-        self.search.handle_success(connection);
+        self.search.handle_success(connection, new.path);
         let we_are_lower = context.identity.node < self.peer;
         let merit = |direct: Direct| {
             let dialed_by_lower = direct.dialed_by_us == we_are_lower;
@@ -325,7 +325,7 @@ impl Link {
             dialed_by_us: self.direct.is_some_and(|direct| direct.dialed_by_us),
             reconnects: self.reconnects,
             last_break: self.last_break.clone(),
-            attempts: self.search.attempts(self.path()),
+            attempts: self.search.attempts(),
         }
     }
 

@@ -89,6 +89,8 @@ pub struct Search {
     has_pending_probe: bool,
     /// Whether the peer dials UCX in our place.
     has_invited: bool,
+    /// Whether a UCX connection with the peer has ever worked, even if another became the path.
+    has_had_ucx: bool,
     relay_at: Option<Time>,
     wanted_until: Time,
 }
@@ -207,8 +209,9 @@ impl Search {
             .min()
     }
 
-    /// A dial has reached the right node. Its address is tried first from now on, after UCX.
-    pub fn handle_success(&mut self, connection: ConnectionId) {
+    /// A connection has reached the right node. If we dialed it, its address is tried first from now on, after UCX.
+    pub fn handle_success(&mut self, connection: ConnectionId, path: Path) {
+        self.has_had_ucx |= path == Path::Ucx;
         let Some(index) = self.place_of(connection) else {
             return;
         };
@@ -281,11 +284,11 @@ impl Search {
         candidates.any(|candidate| candidate.is_ucx() && candidate.dial.is_some())
     }
 
-    /// What was tried, given the path that the link has now.
-    pub fn attempts(&self, path: Option<Path>) -> Vec<(String, Option<String>)> {
+    /// What was tried.
+    pub fn attempts(&self) -> Vec<(String, Option<String>)> {
         let mut attempts = Vec::new();
         if self.has_invited {
-            let failure = (path != Some(Path::Ucx)).then(|| NO_ANSWER.into());
+            let failure = (!self.has_had_ucx).then(|| NO_ANSWER.into());
             attempts.push((UCX_NAME.into(), failure));
         }
         attempts.extend(self.candidates.iter().filter_map(Candidate::attempt));
@@ -349,9 +352,19 @@ mod tests {
         assert_eq!(dial(&mut search, Time::ZERO), (vec![1], Some(STAGGER)));
         search.handle_failure(ConnectionId(1), Cause::Refused, Time::ZERO);
         assert_eq!(dial(&mut search, Time::ZERO).0, [2]);
-        search.handle_success(ConnectionId(2));
+        search.handle_success(ConnectionId(2), Path::Tcp);
         search.restart(false, IDLE_LIMIT);
         assert_eq!(dial(&mut search, IDLE_LIMIT).0, [2]);
+    }
+
+    #[test]
+    fn an_invitation_counts_as_answered_even_if_tcp_came_first() {
+        let mut search = Search::default();
+        search.set_endpoints(Endpoints::default(), true, false, Time::ZERO);
+        search.handle_success(ConnectionId(1), Path::Tcp);
+        assert_eq!(search.attempts(), [("ucx".into(), Some(NO_ANSWER.into()))]);
+        search.handle_success(ConnectionId(2), Path::Ucx);
+        assert_eq!(search.attempts(), [("ucx".into(), None)]);
     }
 
     #[test]
