@@ -19,6 +19,8 @@ const LARGE: usize = 128 << 10;
 const MAX_BYTES: usize = 64 << 20;
 /// So much is kept even if it does not fit, since sizes alternate: a relayed message comes in smaller frames.
 const MISFIT_BYTES: usize = 2 << 20;
+/// Requests and their replies use fewer buffers than this.
+const BACKLOG_BUFFERS: usize = 5;
 /// A job that has stopped sending holds none after this long.
 const LIFETIME: Duration = Duration::from_secs(1);
 /// A multiple of every page size in use.
@@ -74,10 +76,16 @@ impl BufferPool {
     /// The newest spare with one of these capacities. If there is none, the oldest make way for the
     /// buffer that has to be allocated.
     fn reuse(&self, capacities: RangeInclusive<usize>) -> Option<Vec<u8>> {
+        let loans = Arc::weak_count(self.stack.as_ref()?);
         let mut stack = self.stack.as_ref()?.lock().ok()?;
         let fits = |spare: &Spare| capacities.contains(&spare.0.capacity());
         if let Some(index) = stack.iter().rposition(fits) {
             return Some(std::mem::take(&mut stack.remove(index).0));
+        }
+        if loans + stack.len() < BACKLOG_BUFFERS {
+            // malloc may keep these pages, and so spares messages of varying size their page faults.
+            drop(std::mem::take(&mut stack.pop()?.0));
+            return None;
         }
         let mut held = total_capacity(&stack);
         let to_keep = held.saturating_sub(*capacities.start()).max(MISFIT_BYTES);
@@ -160,9 +168,10 @@ mod tests {
     }
 
     #[test]
-    fn a_buffer_of_another_size_is_kept_only_if_it_is_small() {
+    fn a_backlog_keeps_a_buffer_of_another_size_only_if_it_is_small() {
         for (size, kept) in [(MISFIT_BYTES, MISFIT_BYTES), (MISFIT_BYTES + 1, 0)] {
             let mut pool = BufferPool::default();
+            let _backlog = [(); BACKLOG_BUFFERS].map(|()| pool.lend(vec![0; LARGE]));
             drop(pool.lend(vec![0; size]));
             pool.take(LARGE).unwrap();
             assert_eq!(held(&pool), kept);
