@@ -1,8 +1,4 @@
 //! Large buffers that are used again. The page faults of a fresh one cost more than filling it.
-//!
-//! A buffer that the pool gives up returns its pages to the kernel. malloc would keep them for the
-//! thread that allocated it, and the caller's thread and ours take turns at allocating, so each would
-//! come to hold a whole backlog.
 
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, Weak};
@@ -17,20 +13,10 @@ use crate::util::time::Time;
 /// The allocator keeps smaller ones by itself.
 const LARGE: usize = 128 << 10;
 const MAX_BYTES: usize = 64 << 20;
-/// So much is kept even if it does not fit, since sizes alternate: a relayed message comes in smaller frames.
-const MISFIT_BYTES: usize = 2 << 20;
-/// Requests and their replies use fewer buffers than this.
-const BACKLOG_BUFFERS: usize = 5;
 /// A job that has stopped sending holds none after this long.
 const LIFETIME: Duration = Duration::from_secs(1);
-/// A multiple of every page size in use.
-const PAGE_BYTES: usize = 64 << 10;
 
-type Stack = Mutex<Vec<Spare>>;
-
-/// An empty buffer, whose pages go back to the kernel if it is dropped.
-#[derive(Debug)]
-struct Spare(Vec<u8>);
+type Stack = Mutex<Vec<Vec<u8>>>;
 
 /// The buffers that have come back.
 #[derive(Debug, Default)]
@@ -73,28 +59,22 @@ impl BufferPool {
         Bytes::from_owner(Loan { buffer, stack })
     }
 
-    /// The newest spare with one of these capacities. If there is none, the oldest make way for the
-    /// buffer that has to be allocated.
+    /// The newest buffer with one of these capacities. If there is none, the oldest makes way for the
+    /// one that has to be allocated.
     fn reuse(&self, capacities: RangeInclusive<usize>) -> Option<Vec<u8>> {
-        let loans = Arc::weak_count(self.stack.as_ref()?);
         let mut stack = self.stack.as_ref()?.lock().ok()?;
-        let fits = |spare: &Spare| capacities.contains(&spare.0.capacity());
+        let fits = |buffer: &Vec<u8>| capacities.contains(&buffer.capacity());
         if let Some(index) = stack.iter().rposition(fits) {
-            return Some(std::mem::take(&mut stack.remove(index).0));
+            return Some(stack.remove(index));
         }
-        if loans + stack.len() < BACKLOG_BUFFERS {
-            // malloc may keep these pages, and so spares messages of varying size their page faults.
-            drop(std::mem::take(&mut stack.pop()?.0));
-            return None;
-        }
-        let mut held = total_capacity(&stack);
-        let to_keep = held.saturating_sub(*capacities.start()).max(MISFIT_BYTES);
-        while held > to_keep {
-            held -= stack.remove(0).0.capacity();
+        if !stack.is_empty() {
+            stack.remove(0);
         }
         None
     }
 
+    /// A pool in use does not expire. malloc would keep its buffers for the thread that made them, and
+    /// the caller's thread and ours would each come to hold a whole backlog.
     pub(super) fn advance(&mut self, now: Time) {
         if std::mem::take(&mut self.has_lent) {
             self.expires = Some(now + LIFETIME);
@@ -117,31 +97,17 @@ impl AsRef<[u8]> for Loan {
 impl Drop for Loan {
     fn drop(&mut self) {
         self.buffer.clear();
-        let spare = Spare(std::mem::take(&mut self.buffer));
         if let Some(stack) = self.stack.upgrade()
             && let Ok(mut stack) = stack.lock()
-            && total_capacity(&stack) + spare.0.capacity() <= MAX_BYTES
+            && total_capacity(&stack) + self.buffer.capacity() <= MAX_BYTES
         {
-            stack.push(spare);
+            stack.push(std::mem::take(&mut self.buffer));
         }
     }
 }
 
-impl Drop for Spare {
-    fn drop(&mut self) {
-        let unused = self.0.spare_capacity_mut();
-        let before = unused.as_ptr().align_offset(PAGE_BYTES).min(unused.len());
-        let pages = &mut unused[before..];
-        let length = pages.len() - pages.len() % PAGE_BYTES;
-        if length > 0 {
-            // SAFETY: these whole pages lie within our own allocation, and nothing reads them again.
-            unsafe { libc::madvise(pages.as_mut_ptr().cast(), length, libc::MADV_DONTNEED) };
-        }
-    }
-}
-
-fn total_capacity(buffers: &[Spare]) -> usize {
-    buffers.iter().map(|spare| spare.0.capacity()).sum()
+fn total_capacity(buffers: &[Vec<u8>]) -> usize {
+    buffers.iter().map(Vec::capacity).sum()
 }
 
 #[cfg(test)]
@@ -168,14 +134,13 @@ mod tests {
     }
 
     #[test]
-    fn a_backlog_keeps_a_buffer_of_another_size_only_if_it_is_small() {
-        for (size, kept) in [(MISFIT_BYTES, MISFIT_BYTES), (MISFIT_BYTES + 1, 0)] {
-            let mut pool = BufferPool::default();
-            let _backlog = [(); BACKLOG_BUFFERS].map(|()| pool.lend(vec![0; LARGE]));
-            drop(pool.lend(vec![0; size]));
-            pool.take(LARGE).unwrap();
-            assert_eq!(held(&pool), kept);
-        }
+    fn a_buffer_of_another_size_makes_way_only_if_none_fits() {
+        let mut pool = BufferPool::default();
+        drop([LARGE, 4 * LARGE].map(|size| pool.lend(vec![0; size])));
+        pool.take(LARGE).unwrap();
+        assert_eq!(held(&pool), 4 * LARGE);
+        pool.take(LARGE).unwrap();
+        assert_eq!(held(&pool), 0);
     }
 
     #[test]

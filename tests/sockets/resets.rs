@@ -2,7 +2,7 @@
 
 use std::process::Stdio;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rollcall::Peer;
 
@@ -79,7 +79,6 @@ fn through_resets(size: u32, must_hold: usize, program: impl FnOnce(&Peer)) {
 #[test]
 fn a_slow_reader_gets_a_gigabyte_of_messages_once_and_in_order() {
     through_resets(2, 2 * MEBIBYTE, |peer| {
-        let before = memory("VmRSS");
         for number in 0..1024 {
             let data = vec![number as u8; MEBIBYTE];
             if peer.rank() == 0 {
@@ -96,12 +95,6 @@ fn a_slow_reader_gets_a_gigabyte_of_messages_once_and_in_order() {
                 message.tag == number && message.data == data,
                 "message {number}"
             );
-        }
-        // Pages that malloc kept for one thread would add to the backlog that another thread takes in next.
-        let began = Instant::now();
-        while memory("VmRSS") > before + 8 * MEBIBYTE {
-            assert!(Some(began.elapsed()) < PATIENCE, "the backlog's pages stay");
-            std::thread::sleep(Duration::from_millis(50));
         }
     });
 }
