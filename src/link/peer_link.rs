@@ -231,7 +231,10 @@ impl Link {
             // Before the first contact, no address is known to be the right one.
             let is_conclusive = self.instance.is_some() || self.search.all_failed();
             if !has_failed && was_likeliest && is_conclusive {
-                self.liveness.handle_ended(&cause);
+                // A node that finishes while it is cut off closes the hub's dial, and has not died.
+                let we_are_hub = context.identity.node == NodeId::HUB;
+                let sign = if we_are_hub { &Cause::Refused } else { &cause };
+                self.liveness.handle_ended(sign);
             }
         } else {
             return;

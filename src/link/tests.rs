@@ -92,3 +92,25 @@ fn each_end_reports_another_wire_version_once_and_stops_dialing() {
         }
     }
 }
+
+#[test]
+fn a_node_that_is_cut_off_and_closes_the_hubs_dial_is_not_taken_for_dead() {
+    let mut hub = hub_called_by(WIRE_VERSION);
+    let endpoints = Endpoints {
+        addresses: vec![([127, 0, 0, 1], 1).into()],
+        ucx: None,
+    };
+    hub.set_endpoints(NODE, endpoints, NOW);
+    let first = ConnectionId(1);
+    hub.handle_closed(first, Cause::Failed("timed out".into()), NOW);
+    hub.advance(NOW);
+    let dial = std::iter::from_fn(|| hub.poll_action()).find_map(|action| match action {
+        Action::Dial(id, _) => Some(id),
+        _ => None,
+    });
+    hub.handle_closed(dial.unwrap(), Cause::Closed, NOW);
+    hub.advance(Duration::from_secs(2));
+    let event = hub.poll_event();
+    let is_refused = matches!(&event, Some(Event::Unreachable(NODE, outage)) if outage.is_refused);
+    assert!(is_refused, "{event:?}");
+}
