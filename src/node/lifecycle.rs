@@ -40,6 +40,10 @@ impl Node {
             return Ok(());
         };
         let process = self.here.namespace.process(rank);
+        // The node may leave before it sees this rank's connection close.
+        if let Some(client) = self.clients.joined_as(rank, Protocol::Pmix) {
+            self.warn_of_stale_value(client, process, now)?;
+        }
         self.joins.handle_exit(rank);
         self.fences.set_dead(process, true);
         if self.ranks.running() == 1 {
