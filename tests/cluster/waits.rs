@@ -71,9 +71,18 @@ cases! {
     inner_mpich5 = Stack::MPICH5,
 }
 
+/// A program of four ranks, one of which runs this line of shell.
+fn running(stack: Stack, line: &str) -> String {
+    let program = command(stack, &format!("mpi_system 4 '{line}'"));
+    if stack == Stack::MPICH {
+        // Debian's MPICH hangs now and then over UCX's TCP, under any launcher.
+        return format!("env -u UCX_TLS {program}");
+    }
+    program
+}
+
 fn an_inner_program_is_refused_by_name(stack: Stack) {
-    let inner = command(stack, "mpi_hello 4");
-    let program = command(stack, &format!("mpi_system 4 '{inner}'"));
+    let program = running(stack, &command(stack, "mpi_hello 4"));
     let message = ["rank 1 on ", "ran another MPI program, \"mpi_hello\""];
     for (channel, launcher) in ["port", "fd"].into_iter().zip(launchers(2, 2)) {
         let outcome = run(&format!("ROLLCALL_PMI={channel} {launcher} {program}"));
@@ -92,7 +101,7 @@ fn an_inner_program_is_refused_by_name(stack: Stack) {
 fn an_inner_program_works_as_the_message_advises() {
     for stack in [Stack::OPENMPI, Stack::MPICH] {
         let inner = command(stack, "mpi_hello 1");
-        let program = command(stack, &format!("mpi_system 4 'rollcall run -n 1 {inner}'"));
+        let program = running(stack, &format!("rollcall run -n 1 {inner}"));
         run(&format!("{} {program}", srun(2, 2)))
             .exits(0)
             .has_oks(2)
